@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 
 class Breakage(NamedTuple):
-    edits: list[tuple[str, str, str]]  # A file, its text, and what replaces that.
-    fault: str  # The one that brings it to light,
-    hosts: tuple[str, ...]  # on these.
+    edits: list[tuple[str, str, str]]  # Each edit is a file, its old text and the new text.
+    fault: str  # The kind of fault that exposes the bug.
+    hosts: tuple[str, ...]  # The hosts on which that fault is injected.
 
 
 BREAKAGES = {
     # The server answers first, and commits a moment later.
     "commit-order": Breakage(
-        [
+        edits=[
             (
                 "server/commit/pipeline.py",
                 "                await self._commit(changes)\n",
@@ -26,12 +26,12 @@ BREAKAGES = {
                 "                await self._commit(changes)\n",
             )
         ],
-        "kill_daemon",
-        ("head",),
+        fault="kill_daemon",
+        hosts=("head",),
     ),
-    # It takes a run that was lost with its node for one that never began.
+    # The server takes a run that was lost with its node for one that never began.
     "run-check": Breakage(
-        [
+        edits=[
             (
                 "rules/runs/reconcile.py",
                 "    end = status.end\n",
@@ -40,12 +40,12 @@ BREAKAGES = {
                 "        end = RunEnd(Ending.NEVER_BEGAN)\n",
             )
         ],
-        "lose_power",
-        ("n1", "n2"),
+        fault="lose_power",
+        hosts=("n1", "n2"),
     ),
     # CRIU lets a job that it has saved run on for a moment, so the image is behind.
     "stale-image": Breakage(
-        [
+        edits=[
             (
                 "shepherd/checkpoint/criu.py",
                 "arguments, lambda: None):\n            yield\n",
@@ -53,13 +53,13 @@ BREAKAGES = {
                 "        select.select([], [], [], 0.5)\n",
             )
         ],
-        "kill_fork_server",
-        ("n1",),
+        fault="kill_fork_server",
+        hosts=("n1",),
     ),
-    # Its orders never expire.
+    # The server's start orders never expire.
     "start-deadline": Breakage(
-        [("rules/runs/start_run.py", "node.clock_offset + cluster", "1e9 + cluster")],
-        "oversleep",
-        ("n1", "n2"),
+        edits=[("rules/runs/start_run.py", "node.clock_offset + cluster", "1e9 + cluster")],
+        fault="oversleep",
+        hosts=("n1", "n2"),
     ),
 }

@@ -1,4 +1,4 @@
-"""What is done to the cluster. Each fault mends itself, and touches only the test's own hosts."""
+"""The faults of a chaos run. Each one ends by itself, and touches only the test's own hosts."""
 
 import os
 import signal
@@ -11,49 +11,61 @@ import psutil
 from tests.chaos.site import START_TIMEOUT_S, now
 from tests.support.shell import wait_until
 
-# Only these may cost a job its run.
-DEADLY = ("kill_shepherd", "freeze_shepherd", "lose_power")
-# Each lasts until the standby server has taken over.
+# Only these faults may cost a job its run.
+RUN_KILLING = ("kill_shepherd", "freeze_shepherd", "lose_power")
+# Each of these faults lasts until the standby server has taken over.
 FAILOVERS = ("kill_leader", "freeze_leader", "cut_leader")
-OF_THE_DATABASE = ("restart_database", "freeze_database", "cut_database", "promote_database")
-# These may have a job with -r y run again.
+DATABASE_FAULTS = ("restart_database", "freeze_database", "cut_database", "promote_database")
+# These faults make a host silent, so a job with -r y may run again.
 SILENCING = ("kill_daemon", "stop_daemon", "freeze_daemon", "oversleep", "cut_link", *FAILOVERS)
 _ALL_PORTS = "1-65535"
 
 
+class PlannedFault(NamedTuple):
+    kind: str  # The name of a method of `FaultInjector`.
+    hosts: tuple  # The hosts that must have no other fault meanwhile.
+
+
 class Fault(NamedTuple):
+    """A fault that has been injected, and has ended."""
+
     kind: str
     host: str
     began_at: float
     ended_at: float
 
 
-class Faults:
+class FaultInjector:
     def __init__(self, site, random, user):
         self._site, self._random, self._user = site, random, user
         self.done = []
 
     def possible(self):
-        """Yields each kind of fault, with the hosts that must have no other fault meanwhile."""
+        """Yields the faults that this site can have. One that comes twice is twice as likely."""
         site = self._site
         for host in site.daemon_hosts:
             kinds = ["kill_daemon", "kill_daemon", "stop_daemon", "freeze_daemon", "cut_link"]
             kinds += ["step_clock", "fill_disk"]
             if host.name.startswith("n"):
-                kinds += [*DEADLY, "kill_shepherd", "kill_fork_server", "oversleep"]
-            yield from ((kind, (host,)) for kind in kinds)
+                kinds += [*RUN_KILLING, "kill_shepherd", "kill_fork_server", "oversleep"]
+            for kind in kinds:
+                yield PlannedFault(kind, (host,))
         if site.database:
-            yield from ((kind, tuple(site.servers)) for kind in FAILOVERS * 2)
-            yield from ((kind, (site.database,)) for kind in OF_THE_DATABASE * 2)
+            for kind in FAILOVERS * 2:
+                yield PlannedFault(kind, tuple(site.servers))
+            for kind in DATABASE_FAULTS * 2:
+                yield PlannedFault(kind, (site.database,))
 
-    def inflict(self, kind, hosts):
-        host = self._site.leader() if kind in FAILOVERS else hosts[0]
+    def inject(self, fault):
+        """Runs the fault to its end. A fault's method may return more exact times for it."""
+        host = self._site.leader() if fault.kind in FAILOVERS else fault.hosts[0]
         began_at = now()
-        moments = getattr(self, kind)(host) or (began_at, now())
-        self.done.append(Fault(kind, host.name, *moments))
+        exact_times = getattr(self, fault.kind)(host)
+        began_at, ended_at = exact_times or (began_at, now())
+        self.done.append(Fault(fault.kind, host.name, began_at, ended_at))
 
-    def kill_daemon(self, host, number=signal.SIGKILL):
-        host.process.send_signal(number)
+    def kill_daemon(self, host, signal_number=signal.SIGKILL):
+        host.process.send_signal(signal_number)
         host.process.wait()
         self._pause(2)
         host.start()
@@ -105,10 +117,10 @@ class Faults:
         with open(host.disk / "filler", "wb", buffering=0) as filler:
             give_up_at = now() + self._random.uniform(1, 4)
             while now() < give_up_at:
-                room = os.statvfs(host.disk)
+                disk = os.statvfs(host.disk)
                 with suppress(OSError):
                     size = os.fstat(filler.fileno()).st_size
-                    os.posix_fallocate(filler.fileno(), size, room.f_bavail * room.f_frsize)
+                    os.posix_fallocate(filler.fileno(), size, disk.f_bavail * disk.f_frsize)
                 time.sleep(0.05)
             os.unlink(filler.name)
 
@@ -160,20 +172,20 @@ class Faults:
     def _await_successor(self, failed):
         (other,) = (server for server in self._site.servers if server is not failed)
         wait_until(other.leads, f"{other.name} to take over")
-        # So that the old leader wakes to a cluster that has moved on.
+        # The pause lets the old leader wake to a cluster that has moved on.
         self._pause(2)
 
-    def _signal_one(self, host, names, number):
+    def _signal_one(self, host, names, signal_number):
         def signalled():
             with suppress(psutil.Error, IndexError):
                 chosen = self._random.choice(
                     [process for process in host.processes() if process.name() in names]
                 )
-                chosen.send_signal(number)
+                chosen.send_signal(signal_number)
                 return chosen
             return None
 
         return wait_until(signalled, f"one of {names}")
 
-    def _pause(self, most_s):
-        time.sleep(self._random.uniform(0, most_s))
+    def _pause(self, max_s):
+        time.sleep(self._random.uniform(0, max_s))

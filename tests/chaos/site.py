@@ -1,4 +1,4 @@
-"""The cluster under attack: hosts that each have a small disk and a clock of their own."""
+"""The cluster of a chaos run, whose hosts each have a small disk and a clock of their own."""
 
 import glob
 import os
@@ -20,11 +20,13 @@ _SETTINGS = (
 # The jobs that CRIU saves are root's, because root may lack what CRIU needs for other users'.
 OWNERS = USERS | {"root": 0}
 SERVERS, DATABASE = ("head", "spare"), "db"
-SPOOLING_NODE = "n3"  # It has homes of its own, so its jobs' output must be delivered.
+# This node does not share the users' home directories, so its jobs' output must be delivered.
+SPOOLING_NODE = "n3"
 _SLOTS = {"n1": 16, "n2": 16, SPOOLING_NODE: 2}
 
 # libfaketime 0.9.10 garbles waits until a time on the monotonic clock, which is how Python waits.
-_TRUE_WAITS = b"""#include <dlfcn.h>
+# This library is loaded ahead of libfaketime, and passes those calls straight to the C library.
+_REAL_WAITS_SOURCE = b"""#include <dlfcn.h>
 #define TRUE(name) int name(long a, long b, long c, long d) { \\
     static int (*own)(long, long, long, long); \\
     own = own ? own : dlsym(dlopen("libc.so.6", RTLD_LAZY), #name); \\
@@ -42,7 +44,7 @@ def faketime_library():
     return next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None)
 
 
-class FrailHost(Host):
+class ChaosHost(Host):
     """A host with a small disk and its own clock. The caller needs its own mount namespace."""
 
     def _make_files(self, users):
@@ -55,7 +57,8 @@ class FrailHost(Host):
         (self.homes / "root").mkdir(0o700, exist_ok=True)
 
     def set_clock(self, offset_s):
-        (draft := self.path("/tmp/clock.new")).write_text(f"{offset_s:+}\n")
+        draft = self.path("/tmp/clock.new")
+        draft.write_text(f"{offset_s:+}\n")
         draft.chmod(0o644)
         draft.rename(self.path("/tmp/clock"))
 
@@ -69,18 +72,25 @@ class FrailHost(Host):
             "NO_FAKE_STAT": "1",
         }
         with open(self.directory / "daemon.err", "a") as errors:
-            streams = {"stdout": subprocess.DEVNULL, "stderr": errors}
             self.process = self.root.spawn(
-                self.role, env=variables, start_new_session=True, **streams
+                self.role,
+                env=variables,
+                start_new_session=True,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
             )
         wait_until(lambda: self.daemon(self.role) or self.process.poll() is not None, self.role)
 
     def leads(self):
-        """Only the leader listens. This asks the kernel, since a server may be frozen."""
-        sockets = Path(f"/proc/{self._holder.pid}/net/tcp").read_text()
+        """Returns whether this server listens, which only the leader does.
+
+        It asks the kernel, because the server may be frozen.
+        """
+        sockets = Path(f"/proc/{self.pid}/net/tcp").read_text()
         return f":{PORT:04X} 00000000:0000 0A " in sockets
 
     def destroy(self):
+        """Also replaces the small disk with a copy, so that its logs can still be read."""
         super().destroy()
         run("cp", "-a", self.disk, self.directory / "kept")
         run("umount", "--lazy", self.disk)
@@ -104,10 +114,11 @@ class Database:
 
 class Site(Network):
     def __init__(self, directory):
-        super().__init__(directory, FrailHost)
+        super().__init__(directory, ChaosHost)
         self.database = None
         self.servers = []
-        self.daemon_hosts = []  # Those that run one of Torsion's daemons. The login host is last.
+        # The hosts that run one of Torsion's daemons. The login host is last.
+        self.daemon_hosts = []
 
     def leader(self):
         def only_leader():
@@ -150,8 +161,8 @@ def _add_standby_server(site):
     spare, token = site.add_host("spare"), site.token("--standby")
     spare.root.ok("torsion", "join", token, "--no-start", "--listen", f"{spare.address}:{PORT}")
     site.servers.append(spare)
-    # This process gets an address too, so that the witness can go round a server that is down.
-    site.plug_in("witness", os.getpid())
+    # This process gets an address too, so that the observer can reach whichever server leads.
+    site.plug_in("observer", os.getpid())
     run("ip", "address", "add", "10.77.0.200/24", "dev", "eth0")
     run("ip", "link", "set", "eth0", "up")
 
@@ -164,9 +175,9 @@ def _make_common_files(directory):
         (directory / user).chmod(0o666)
         os.chown(directory / user, uid, uid)
     compiler = ("gcc", "-shared", "-fPIC", "-xc", "-o", directory / "waits.so", "-")
-    run(*compiler, input=_TRUE_WAITS, umask=0o022)
+    run(*compiler, input=_REAL_WAITS_SOURCE, umask=0o022)
     if criu := working_criu():
-        # It may come with a C library of its own, which libfaketime does not fit.
+        # CRIU may come with a C library of its own, which libfaketime does not fit.
         (directory / "bin").mkdir(0o755)
         (directory / "bin/criu").write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec {criu} "$@"\n')
         (directory / "bin/criu").chmod(0o755)

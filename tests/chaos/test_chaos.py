@@ -1,4 +1,4 @@
-"""A minute of what `make chaos` does."""
+"""A short chaos run, and checks that the breakages work."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.chaos.breakages import BREAKAGES
-from tests.chaos.faults import FAILOVERS, OF_THE_DATABASE
+from tests.chaos.faults import DATABASE_FAULTS, FAILOVERS
 from tests.chaos.site import faketime_library
 from tests.support.checkpoints import working_criu
 from tests.support.postgres import postgres_programs
@@ -31,7 +31,7 @@ def chaos(namespaces, request, tmp_path):
 def test_every_promise_holds_under_every_kind_of_fault(chaos):
     if not postgres_programs():
         pytest.skip("needs PostgreSQL")
-    # Side by side, because each spends most of its time waiting for a fault to pass.
+    # The two runs go side by side, because each spends most of its time waiting for faults to end.
     with ThreadPoolExecutor() as threads:
         sqlite = threads.submit(chaos, "--store", "sqlite", "--jobs", "1500", "--faults", "18")
         postgres = threads.submit(chaos, "--store", "postgresql", "--jobs", "500", "--faults", "7")
@@ -39,7 +39,7 @@ def test_every_promise_holds_under_every_kind_of_fault(chaos):
         assert result.stdout.endswith("\n0 violations\n"), result.stdout + result.stderr
     report = sqlite.result().stdout + postgres.result().stdout
     assert re.search(r"^1\d{3} jobs and 18 faults .* on SQLite", report, re.MULTILINE)
-    assert [kind for kind in (*FAILOVERS, *OF_THE_DATABASE) if kind not in report] == []
+    assert [kind for kind in (*FAILOVERS, *DATABASE_FAULTS) if kind not in report] == []
     assert not working_criu() or re.search(r" [1-9]\d* by CRIU", report)
 
 
