@@ -39,7 +39,7 @@ LONGEST = (
 
 
 def is_in_memory(test):
-    """Such a test has no time limits, so a busy machine cannot make it fail."""
+    """Returns whether the test runs no daemons, so that a busy machine cannot make it fail."""
     return test.nodeid.startswith(IN_MEMORY) and "postgres" not in test.nodeid
 
 
@@ -49,14 +49,14 @@ def pytest_collection_modifyitems(items):
     The tests marked `alone` go first, while the other workers run the in-memory tests.
     """
 
-    def turn(test):
+    def position(test):
         if test.get_closest_marker("alone"):
             return 0
         if is_in_memory(test):
             return 1
         return 2 if test.nodeid.startswith(LONGEST) else 3
 
-    items.sort(key=turn)
+    items.sort(key=position)
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,7 @@ def share_of_the_machine(request, tmp_path_factory):
     if os.environ.get("PYTEST_XDIST_WORKER"):
         directory = directory.parent
     with open(directory / "machine.lock", "w") as machine:
+        # A test holds the turnstile while it waits, so that later tests cannot overtake it.
         with open(directory / "turnstile.lock", "w") as turnstile:
             fcntl.flock(turnstile, fcntl.LOCK_EX)
             alone = request.node.get_closest_marker("alone")
@@ -118,16 +119,16 @@ def new_store(request):
 @pytest.fixture
 def make_cluster(tmp_path, new_store):
     """Makes clusters that are not started yet, and cleans up after them."""
-    made = []
+    clusters = []
 
     def make(home=None):
-        made.append(Cluster(tmp_path / f"cluster{len(made)}", home, new_store))
-        return made[-1]
+        clusters.append(Cluster(tmp_path / f"cluster{len(clusters)}", home, new_store))
+        return clusters[-1]
 
     yield make
-    for cluster in made:
+    for cluster in clusters:
         cluster.destroy()
-    for cluster in made:
+    for cluster in clusters:
         check_no_faults(cluster.home)
 
 

@@ -1,4 +1,4 @@
-"""Messages of the right types, with any values in them."""
+"""Generates messages for the server that have the right types, but random values."""
 
 import math
 
@@ -10,7 +10,9 @@ from torsion.rules.admin import qmgr_attributes
 
 _NAMES = ["n1", "n2", "batch", "long", "head", "root", "a.0", "n[12]", "*", ""]
 _VALUES = [*_NAMES, *samples.COUNTS, *samples.TIMES, *samples.SIZES, "true", "false", "route"]
-_FLOATS = (*[0.0, 1.5, 1.8e9] * 3, -1.0, 1e11, 1e18, 1e308, math.inf, -math.inf, math.nan)
+# The ordinary numbers are repeated, to make them more likely.
+_FLOATS = (0.0, 1.5, 1.8e9) * 3 + (-1.0, 1e11, 1e18, 1e308, math.inf, -math.inf, math.nan)
+_INTEGERS = NUMBERS + (0, 1, 2) * 4 + (2**64 - 1,)
 _BY_FIELD = {
     **dict.fromkeys(("job", "jobs", "target"), samples.JOB_IDS),
     **dict.fromkeys(("array", "elements", "slot_limit"), samples.ARRAYS),
@@ -25,18 +27,18 @@ _BY_FIELD = {
     "states": ["QR", "C"],
     "destination": ["", "batch", "batch", "long"],
 }
-# Not the one that names a program for the server to run.
+# sendmail_path is left out, because it names a program that the server would run.
 _SETTINGS = sorted(
     {name for kind in qmgr_attributes._PARSERS.values() for name in kind} - {"sendmail_path"}
 )
 
 
-class Inventor:
+class MessageGenerator:
     """Makes random plain values of the form that msgspec would encode for a type."""
 
     def __init__(self, random):
         self.random = random
-        self.runs = [["none", 0, 0]]  # Ids that are worth naming.
+        self.runs = [["none", 0, 0]]  # The run ids to choose from.
 
     def make(self, kind, field=""):
         random = self.random
@@ -70,14 +72,13 @@ class Inventor:
             case inspect.BytesType() if kind.min_length:
                 return random.randbytes(kind.min_length)
             case inspect.BytesType():
-                return self._text(_BY_FIELD.get(field, _NAMES)).encode() + random.choice(
-                    (b"", b"\xff")
-                )
+                text = self._text(_BY_FIELD.get(field, _NAMES))
+                return text.encode() + random.choice((b"", b"\xff"))
             case inspect.IntType():
-                number = random.choice((*NUMBERS, *[0, 1, 2] * 4, 2**64 - 1))
-                return min(
-                    max(number, kind.ge if kind.ge is not None else number), kind.le or number
-                )
+                number = random.choice(_INTEGERS)
+                lowest = number if kind.ge is None else kind.ge
+                highest = kind.le or number
+                return min(max(number, lowest), highest)
             case inspect.FloatType():
                 edges = (kind.ge, kind.le) if kind.le else _FLOATS
                 return random.choice(random.choice((_FLOATS, edges, (0.0, 1.5), (1.8e9,))))
@@ -99,8 +100,8 @@ class Inventor:
         return tag | {member.name: self.make(member.type, member.name) for member in chosen}
 
     def _text(self, texts):
-        spoil = self.random.random() < 0.3
-        return garbled_text(self.random, texts) if spoil else self.random.choice(texts)
+        garble = self.random.random() < 0.3
+        return garbled_text(self.random, texts) if garble else self.random.choice(texts)
 
     def _assignment(self):
         name, texts = self.random.choice(_SETTINGS), _VALUES

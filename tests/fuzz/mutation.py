@@ -1,6 +1,6 @@
 """Input that is nearly right, which gets further into a parser than noise does.
 
-TORSION_FUZZ multiplies the number of cases, and TORSION_FUZZ_SEED picks others.
+TORSION_FUZZ multiplies the number of cases, and TORSION_FUZZ_SEED picks other cases.
 """
 
 import os
@@ -40,6 +40,7 @@ def random_for(name):
 
 
 def garbled_text(random, samples):
+    """Returns one of the samples, with a few spans dropped, replaced or repeated."""
     tokens = _TOKEN.findall(random.choice(samples))
     for _ in range(random.choice((1, 1, 1, 2, 3, 6))):
         start = random.randint(0, len(tokens))
@@ -68,8 +69,8 @@ def garbled_bytes(random, sample):
     return bytes(data)
 
 
-def swollen(sample, characters):
-    """Gives versions of the text with each of its parts in turn repeated to that length."""
+def oversized_versions(sample, characters):
+    """Yields versions of the text, with each of its parts in turn repeated to that length."""
     tokens = _TOKEN.findall(sample)
     parts = {}
     for start in range(len(tokens)):

@@ -1,4 +1,4 @@
-"""Good input of each kind, for the fuzzers to spoil."""
+"""Valid input of each kind, for the fuzzers to garble."""
 
 JOB_IDS = ["1", "2", "3[]", "3[2]", "3[1-4,6]", "4.head", "5[].head@head", "all"]
 ARRAYS = ["1-10", "0-99:3%4", "1,3,5-9", "[1-4]%2"]

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.fuzz import samples
-from tests.fuzz.mutation import SCALE, garbled_bytes, garbled_text, random_for, swollen
+from tests.fuzz.mutation import SCALE, garbled_bytes, garbled_text, oversized_versions, random_for
 from torsion.client.submit.submit_message import SubmitDraft
 from torsion.pbs import (
     array_spec,
@@ -30,7 +30,7 @@ from torsion.scheduler.config.unknown_names import Inventory
 from torsion.shepherd import journal
 from torsion.simulator import workload_logs
 
-# Python's own complaints, which name no cause that a user could mend.
+# These are Python's own error messages, which do not tell a user what to fix.
 UNHELPFUL = re.compile(
     "invalid literal|Exceeds the limit|cannot convert|could not convert|values to unpack"
     "|substring not found|codec can't|embedded null|is not in list|arg is an empty"
@@ -47,7 +47,12 @@ def read_resource(name, text):
 
 
 def read_site_file(text):
-    return list(site_files.steps(kind, text)) if (kind := site_files.kind_of(text)) else None
+    kind = site_files.kind_of(text)
+    return list(site_files.steps(kind, text)) if kind else None
+
+
+def read_qmgr_input(text):
+    return [qmgr_parser.parse_command(command) for _, command in qmgr_parser.split_commands(text)]
 
 
 PARSERS = {
@@ -58,10 +63,7 @@ PARSERS = {
     "checkpoint": (checkpoint_spec.parse_options, samples.CHECKPOINTS),
     "extension": (moab_extensions.extension_resources, samples.EXTENSIONS),
     **{name: (partial(read_resource, name), texts) for name, texts in samples.RESOURCES.items()},
-    "qmgr": (
-        lambda text: [qmgr_parser.parse_command(x) for _, x in qmgr_parser.split_commands(text)],
-        samples.QMGR,
-    ),
+    "qmgr": (read_qmgr_input, samples.QMGR),
     "dump": (read_site_file, samples.DUMPS),
     "nodes file": (read_site_file, samples.NODES_FILES),
     "mom's config": (read_site_file, samples.MOM_CONFIGS),
@@ -89,7 +91,8 @@ def check(parse, text):
 
 @pytest.mark.parametrize("name", PARSERS)
 def test_garbled_text_is_read_or_refused(name):
-    (parse, texts), random = PARSERS[name], random_for(name)
+    parse, texts = PARSERS[name]
+    random = random_for(name)
     for text in texts:
         parse(text)
     for _ in range(int(300 * SCALE)):
@@ -99,8 +102,9 @@ def test_garbled_text_is_read_or_refused(name):
 @pytest.mark.parametrize("name", [name for name in PARSERS if name not in ("swf", "accounting")])
 def test_oversized_text_is_read_or_refused(name):
     """At this size, a parser whose work grows with the square would run into the tests' timeout."""
-    (parse, texts), random = PARSERS[name], random_for(name)
-    cases = [case for text in texts for case in swollen(text, 100_000)]
+    parse, texts = PARSERS[name]
+    random = random_for(name)
+    cases = [case for text in texts for case in oversized_versions(text, 100_000)]
     for case in random.sample(cases, min(len(cases), int(4 * SCALE))):
         check(parse, case)
 
@@ -118,7 +122,8 @@ def test_garbled_binary_formats_are_read_or_refused(tmp_path):
             assert sum(map(len, FrameReader().feed(damage))) <= len(damage)
         except FrameError as error:
             assert "exceeds" in str(error)
-        journal.rewrite(path := str(tmp_path / "journal"), {"claim": 7})
+        path = str(tmp_path / "journal")
+        journal.rewrite(path, {"claim": 7})
         with open(path, "ab") as file:
             file.write(damage)
         assert journal.read(path).records == {"claim": 7}

@@ -1,4 +1,4 @@
-"""A real server, with a client and nodes that say anything. No pbs_mom runs, so no job does."""
+"""A real server, with a client and nodes that send random messages. No job really runs."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 from msgspec import inspect, msgpack
 
-from tests.fuzz.messages import Inventor
+from tests.fuzz.messages import MessageGenerator
 from tests.fuzz.mutation import SCALE, garbled_bytes, random_for
 from tests.support.shell import PATIENCE_S, check_no_faults
 from torsion.model.settings import Hardware
@@ -16,7 +16,7 @@ from torsion.pbs import errors
 from torsion.protocol import node_messages, requests, unix_socket
 from torsion.protocol.framing import MAX_FRAME_BYTES, PROTOCOL_VERSION, FrameReader, frame
 
-# These wait for something, or act outside the server.
+# These requests wait for something, or act outside the server.
 LEFT_OUT = (
     requests.Terminate,
     requests.Backup,
@@ -25,16 +25,12 @@ LEFT_OUT = (
     requests.FollowEvents,
 )
 KINDS = [kind for kind in get_args(requests.Change | requests.Query) if kind not in LEFT_OUT]
+# Repeating a kind makes it more likely.
 KINDS += [requests.Submit] * 8 + [requests.Manage, requests.Configure, requests.ListJobs] * 3
 REQUESTS = [inspect.type_info(kind) for kind in KINDS]
-NEWS = [
-    inspect.type_info(kind)
-    for kind in (
-        *get_args(node_messages.FromNode),
-        node_messages.Delivered,
-        *[node_messages.Update] * 4,
-    )
-]
+NODE_KINDS = [*get_args(node_messages.FromNode), node_messages.Delivered]
+NODE_KINDS += [node_messages.Update] * 4
+NODE_MESSAGES = [inspect.type_info(kind) for kind in NODE_KINDS]
 SUMMARY = {"type": "inquire", "topic": "summary"}
 
 
@@ -67,11 +63,8 @@ class Node(Peer):
     def __init__(self, server, name):
         super().__init__(server.paths.node_socket)
         self.socket.settimeout(None)
-        self.send(
-            node_messages.Hello(
-                PROTOCOL_VERSION, name, "boot", 1, Hardware(8, 64 << 30, 99, gpus=2)
-            )
-        )
+        hardware = Hardware(8, 64 << 30, 99, gpus=2)
+        self.send(node_messages.Hello(PROTOCOL_VERSION, name, "boot", 1, hardware))
         self.send(node_messages.Report(0, 0.0, node_messages.NodeLoad(), []))
 
     def orders(self):
@@ -89,9 +82,9 @@ def server(make_cluster):
 
 
 def start(cluster):
-    cluster.spawn("pbs_server")
+    process = cluster.spawn("pbs_server")
     while cluster.run("qstat").returncode:
-        assert cluster._spawned[-1].poll() is None, cluster._spawned[-1].stderr.read()
+        assert process.poll() is None, process.stderr.read()
 
 
 def check_no_harm(server, bystander):
@@ -101,15 +94,15 @@ def check_no_harm(server, bystander):
 
 
 @pytest.mark.parametrize("round_", range(max(2, int(2 * SCALE))))
-def test_any_request_is_answered_and_any_news_is_borne(server, round_):
+def test_any_request_is_answered_and_any_node_message_is_survived(server, round_):
     random = random_for(f"server {round_}")
-    inventor, nodes, accepted = Inventor(random), {}, 0
+    generator, nodes, accepted = MessageGenerator(random), {}, 0
     client, bystander = Peer(server.paths.client_socket), Peer(server.paths.client_socket)
     plain = {"type": "submit", "script": b"true", "name": "plain", "work_dir": b"/nowhere"}
     for fields in ({}, {}, {"held": True}, {"array": "1-9"}, {"resources": {"nodes": "2"}}):
         client.ask(plain | fields)
     for step in range(1500):
-        request = inventor.make(random.choice(REQUESTS))
+        request = generator.make(random.choice(REQUESTS))
         reply = client.ask(request)
         assert reply.get("code") != errors.SYSTEM[0], f"{request!a:.2000}"
         accepted += reply["type"] != "problem"
@@ -117,17 +110,18 @@ def test_any_request_is_answered_and_any_news_is_borne(server, round_):
             client.close()
             client = Peer(server.paths.client_socket)
         name = random.choice(("n1", "n2"))
-        node = nodes[name] = nodes.get(name) or Node(server, name)
+        if name not in nodes:
+            nodes[name] = Node(server, name)
+        node = nodes[name]
         if (orders := node.orders()) is None:
             nodes.pop(name).close()
             continue
-        inventor.runs = [
-            *inventor.runs[-5:],
-            *(order[2] for order in orders if order[0] == "start"),
-        ]
+        # An order is an array that begins with its tag. In a start order, the run's id is third.
+        started_runs = [order[2] for order in orders if order[0] == "start"]
+        generator.runs = generator.runs[-5:] + started_runs
         if round_ % 2:
             with suppress(ConnectionError):
-                node.send(inventor.make(random.choice(NEWS)))
+                node.send(generator.make(random.choice(NODE_MESSAGES)))
         if step % 100 == 0:
             check_no_harm(server, bystander)
     assert accepted > 200
@@ -145,16 +139,16 @@ def test_any_request_is_answered_and_any_news_is_borne(server, round_):
 def test_broken_frames_are_refused_and_harm_no_other_client(server):
     random, bystander = random_for("frames"), Peer(server.paths.client_socket)
     hello = node_messages.Hello(PROTOCOL_VERSION, "n1", "boot", 1, Hardware(8, 1 << 30, 99))
-    wholes = {
+    valid_messages = {
         server.paths.client_socket: (PROTOCOL_VERSION, b"id", {"type": "listjobs", "users": ["a"]}),
         server.paths.node_socket: hello,
     }
-    for path, message in wholes.items():
+    for path, message in valid_messages.items():
         payload = msgpack.encode(message)
         for _ in range(int(300 * SCALE)):
-            spoilt = (garbled_bytes(random, frame(payload)), frame(garbled_bytes(random, payload)))
+            garbled = (garbled_bytes(random, frame(payload)), frame(garbled_bytes(random, payload)))
             with closing(Peer(path)) as peer, suppress(ConnectionError):
-                peer.socket.sendall(random.choice(spoilt))
+                peer.socket.sendall(random.choice(garbled))
                 peer.socket.shutdown(socket.SHUT_WR)
                 while peer.read() is not None:
                     pass

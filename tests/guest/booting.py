@@ -1,6 +1,6 @@
-"""Logout and reboot, under real systemd, logind and cron. It is for `make guest`.
+"""Logout and reboot, under real systemd, logind and cron.
 
-That runs the `before` tests last in one boot, and the `after` tests in the next.
+`make guest` runs the `before` tests last in one boot, and the `after` tests in the next.
 """
 
 import os
@@ -12,7 +12,7 @@ import pytest
 from tests.support.checkpoints import SAVING_COUNTER, assert_counts_up, await_growth
 from tests.support.shell import COMMANDS, Shell, is_alive, wait_until
 
-PATH = f"{COMMANDS}:/usr/sbin:/usr/bin"  # With the real crontab.
+PATH = f"{COMMANDS}:/usr/sbin:/usr/bin"  # This finds the real crontab, not the tests' own.
 NO_LINGERING_FOR_ERIK = """polkit.addRule(function (action, subject) {
     if (subject.user == "erik") return polkit.Result.NO;
 });"""
@@ -28,15 +28,17 @@ def root():
 
 
 def account(root, name, home=None):
-    """Its commands run outside any login session."""
+    """Creates a user if need be, and returns a shell that is outside any login session."""
     root.run("useradd", "--create-home", "--shell=/bin/bash", name)
     variables = {"PATH": PATH, "HOME": f"/home/{name}"}
-    shell = Shell(Path(f"/home/{name}"), variables | ({"TORSION_HOME": home} if home else {}))
+    if home:
+        variables["TORSION_HOME"] = home
+    shell = Shell(Path(f"/home/{name}"), variables)
     shell.prefix = ("setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups")
     return shell
 
 
-def personal(root, name):
+def personal_cluster_owner(root, name):
     return account(root, name, f"/home/{name}/my cluster $1")
 
 
@@ -51,7 +53,7 @@ def log_in_and_run(root, name, command):
 def test_before_logout_kills_a_cluster_unless_it_starts_at_boot(root):
     Path("/etc/systemd/logind.conf").write_text("[Login]\nKillUserProcesses=yes\n")
     root.ok("systemctl", "restart", "systemd-logind")
-    dana = personal(root, "dana")
+    dana = personal_cluster_owner(root, "dana")
     warning = log_in_and_run(root, "dana", "torsion up").stderr
     assert "when you log out" in warning and "--at-boot" in warning
     assert "stopped" in dana.run("torsion", "status").stdout
@@ -69,7 +71,7 @@ def test_before_logout_kills_a_cluster_unless_it_starts_at_boot(root):
 def test_before_cron_stands_in_for_a_user_who_may_not_linger(root):
     Path("/etc/polkit-1/rules.d/erik.rules").write_text(NO_LINGERING_FOR_ERIK)
     root.ok("systemctl", "restart", "polkit")
-    erik = personal(root, "erik")
+    erik = personal_cluster_owner(root, "erik")
     result = log_in_and_run(root, "erik", "torsion up --at-boot && echo true | qsub -h")
     assert "from your crontab, because root has yet to run" in result.stdout
     assert "when you log out" in result.stderr and "@reboot" in root.ok("crontab", "-lu", "erik")
@@ -77,7 +79,7 @@ def test_before_cron_stands_in_for_a_user_who_may_not_linger(root):
 
 
 def test_before_the_shipped_units_run_a_shared_cluster(root):
-    shipped = [*Path(sys.prefix).glob("share/torsion/systemd/*")]
+    shipped = list(Path(sys.prefix).glob("share/torsion/systemd/*"))
     root.ok("ln", "-s", COMMANDS / "pbs_server", COMMANDS / "pbs_mom", "/usr/local/bin")
     root.ok("cp", *shipped, "/etc/systemd/system")
     assert root.run("systemd-analyze", "verify", "--man=no", *shipped).stderr == ""
@@ -94,8 +96,8 @@ def test_before_the_shipped_units_run_a_shared_cluster(root):
 
 @pytest.mark.parametrize("name", ["dana", "erik"])
 def test_after_a_personal_cluster_is_back(root, name):
-    user = personal(root, name)
-    wait_until(lambda: user.run("torsion", "status").returncode == 0, "it to be up")
+    user = personal_cluster_owner(root, name)
+    wait_until(lambda: user.run("torsion", "status").returncode == 0, "the cluster to be up")
     (job_id,) = user.ok("qselect", "-s", "H").split()
     user.ok("qrls", job_id)
     assert user.wait_for(job_id)["exit_status"] == "0"

@@ -1,6 +1,6 @@
-"""What needs systemd, pure cgroup v2 or all of root's capabilities.
+"""Tests that need systemd, pure cgroup v2 or all of root's capabilities.
 
-It changes the machine, so it is for `make guest`.
+They change the machine, so only `make guest` runs them.
 """
 
 import os
@@ -19,7 +19,7 @@ from torsion.commands.torsion.service import systemd_units
 from torsion.daemon import pid_lock
 from torsion.state_directory import SYSTEM_STATE_DIRECTORY, StateDirectory
 
-HOG = f"{sys.executable} -c \"import time; held = b'x' * (300 << 20); time.sleep(999)\""
+MEMORY_HOG = f"{sys.executable} -c \"import time; held = b'x' * (300 << 20); time.sleep(999)\""
 OWN_GROUP = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
 IN_SCOPE = ("systemd-run", "--scope", "--quiet")
 IN_SESSION = (*IN_SCOPE, "--slice=user-0.slice")
@@ -28,9 +28,11 @@ DELEGATED = f"ExecStart={COMMANDS}/pbs_mom\nDelegate=yes\nKillMode=process\nTask
 
 
 class Node:
+    """A pbs_mom in the guest, with a name and a state directory of its own."""
+
     def __init__(self, root, name):
         self.root, self.name, self.home = root, name, Path(f"{SYSTEM_STATE_DIRECTORY}-{name}")
-        self.here = ("-l", f"nodes={name}")
+        self.request = ("-l", f"nodes={name}")  # The options that send a job to this node.
 
     def torsion(self, *words, within=()):
         self.root.ok(*within, "torsion", *words, env={"TORSION_HOME": str(self.home)})
@@ -39,7 +41,7 @@ class Node:
         token = self.root.ok("torsion", "token").strip()
         self.torsion("join", token, "--name", self.name, "--slots", "2", *words, within=within)
 
-    def serve(self, settings):
+    def start_as_unit(self, settings):
         self.join("--no-start")
         unit = f"[Service]\nEnvironment=TORSION_HOME={self.home}\n{settings}\n"
         Path(f"/etc/systemd/system/{self.name}.service").write_text(unit)
@@ -79,23 +81,24 @@ def alice(root):
 
 @pytest.fixture
 def node(root):
-    made = Node(root, f"n{len(list(Path(SYSTEM_STATE_DIRECTORY).parent.glob('torsion-*')))}")
-    yield made
-    print(root.run("journalctl", "--unit", made.name).stdout)
-    root.run("systemctl", "stop", made.name)
-    made.torsion("down")
-    check_no_faults(made.home)
+    earlier_nodes = list(Path(SYSTEM_STATE_DIRECTORY).parent.glob("torsion-*"))
+    new_node = Node(root, f"n{len(earlier_nodes)}")
+    yield new_node
+    print(root.run("journalctl", "--unit", new_node.name).stdout)
+    root.run("systemctl", "stop", new_node.name)
+    new_node.torsion("down")
+    check_no_faults(new_node.home)
 
 
-def check_ran_out(attributes):
+def check_out_of_memory(attributes):
     assert attributes["exit_status"] == "-10"
     assert "exceeded limit 100mb" in attributes["comment"]
 
 
-def check_contains(node, alice):
+def check_containment(node, alice):
     assert node.containment() == "cgroup v2"
-    script = f"cat {OWN_GROUP}/memory.max {OWN_GROUP}/../pids.max > limits; {HOG}"
-    check_ran_out(alice.wait_for(alice.qsub(script, *node.here, "-l", "mem=100mb")))
+    script = f"cat {OWN_GROUP}/memory.max {OWN_GROUP}/../pids.max > limits; {MEMORY_HOG}"
+    check_out_of_memory(alice.wait_for(alice.qsub(script, *node.request, "-l", "mem=100mb")))
     memory, tasks = (alice.work / "limits").read_text().split()
     assert 100 << 20 <= int(memory) < 130 << 20
     assert tasks == "max"
@@ -103,22 +106,23 @@ def check_contains(node, alice):
 
 @contextmanager
 def restarting(node, alice):
-    """Memory is enforced before and after, and on a job that runs throughout."""
-    check_contains(node, alice)
-    job, _ = alice.start_gated(*node.here, "-l", "mem=100mb", then=HOG)
+    """Checks memory limits before and after a restart, and on a job that runs throughout it."""
+    check_containment(node, alice)
+    job, _ = alice.start_gated(*node.request, "-l", "mem=100mb", then=MEMORY_HOG)
     before = node.pid()
     yield
     node.root.ok("systemctl", "daemon-reload")
     wait_until(lambda: node.pid() and node.pid() != before, "a new pbs_mom")
-    check_contains(node, alice)
+    check_containment(node, alice)
     assert alice.states(job) == "R"
     alice.open_gate()
-    check_ran_out(alice.wait_for(job))
+    check_out_of_memory(alice.wait_for(job))
 
 
 def test_the_unit_contains_jobs_across_a_restart_a_crash_and_a_hang(root, node, alice):
     unit = systemd_units.unit_name(StateDirectory(str(node.home)), "pbs_mom")
-    (overrides := Path(f"/etc/systemd/system/{unit}.d")).mkdir()
+    overrides = Path(f"/etc/systemd/system/{unit}.d")
+    overrides.mkdir()
     (overrides / "sooner.conf").write_text("[Service]\nWatchdogSec=20\n")
     node.join(within=IN_SESSION)
     node.torsion("up", "--at-boot", within=IN_SESSION)
@@ -127,8 +131,9 @@ def test_the_unit_contains_jobs_across_a_restart_a_crash_and_a_hang(root, node, 
         assert root.ok("momctl", "-d", "0", env={"TORSION_HOME": str(node.home)}), "it is ready"
         for number in (signal.SIGKILL, signal.SIGSTOP):
             node.containment()
-            os.kill(failed := node.pid(), number)
-            wait_until(lambda: node.pid() not in (None, failed), "a new pbs_mom")
+            failed = node.pid()
+            os.kill(failed, number)
+            wait_until(lambda failed=failed: node.pid() not in (None, failed), "a new pbs_mom")
         assert root.ok("journalctl", "--unit", unit).count("Watchdog timeout") == 1
         node.torsion("down")
         wait_until(lambda: root.run("systemctl", "is-active", unit).stdout == "inactive\n")
@@ -139,10 +144,12 @@ def test_the_unit_contains_jobs_across_a_restart_a_crash_and_a_hang(root, node, 
 
 
 def test_delegation_alone_contains_jobs_but_cannot_restart_while_one_runs(root, node, alice):
-    """systemd starts pbs_mom in the unit's group, but one that shares out memory admits nobody."""
-    node.serve(f"{DELEGATED}\nType=exec")
-    check_contains(node, alice)
-    _, shell = alice.start_gated(*node.here)
+    """systemd starts pbs_mom in the unit's group, but a cgroup that enables the memory controller
+    for its children can have no process of its own.
+    """
+    node.start_as_unit(f"{DELEGATED}\nType=exec")
+    check_containment(node, alice)
+    _, shell = alice.start_gated(*node.request)
     assert root.run("systemctl", "restart", node.name).returncode
     status = root.run("systemctl", "status", node.name).stdout
     assert re.search("219/CGROUP|Result: resources", status)
@@ -161,7 +168,9 @@ def test_a_node_started_from_a_login_contains_jobs_across_a_restart(node, alice)
 
 def test_a_shepherd_killed_in_an_earlier_scope_leaves_nothing(node, alice):
     node.join(within=IN_SESSION)
-    job, shell = alice.start_gated(*node.here, before=f"(setsid sleep 999 &); echo {OWN_GROUP} >in")
+    job, shell = alice.start_gated(
+        *node.request, before=f"(setsid sleep 999 &); echo {OWN_GROUP} >in"
+    )
     scope = Path((alice.work / "in").read_text()).parent
     node.torsion("down", within=IN_SESSION)
     node.torsion("up", within=IN_SESSION)
@@ -172,13 +181,13 @@ def test_a_shepherd_killed_in_an_earlier_scope_leaves_nothing(node, alice):
 
 def test_a_job_may_lock_any_memory_and_has_its_users_limits(node, alice):
     node.join(within=IN_SESSION)
-    assert alice.output_of("ulimit -l; ulimit -n", *node.here) == "unlimited\n777\n"
+    assert alice.output_of("ulimit -l; ulimit -n", *node.request) == "unlimited\n777\n"
 
 
 def test_in_a_shared_group_a_node_polls_and_says_so(node, alice):
     node.join(within=IN_SCOPE)
     assert re.match("polling, because .* has other processes", node.containment())
-    check_ran_out(alice.wait_for(alice.qsub(HOG, *node.here, "-l", "mem=100mb")))
+    check_out_of_memory(alice.wait_for(alice.qsub(MEMORY_HOG, *node.request, "-l", "mem=100mb")))
 
 
 def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root, node, alice):
@@ -189,12 +198,17 @@ def test_criu_restores_an_ordinary_users_job_with_no_more_than_their_rights(root
     alice.ok("sh", "-c", "echo open > data; chmod 600 data; rm -f gate")
     holding = 'exec 3< ~/data 4> "$TMPDIR/gone"; rm "$TMPDIR/gone"; echo kept > "$TMPDIR/kept"\n'
     ending = 'echo $(id -un) $(cat "$TMPDIR/kept" - <&3) > finally'
-    options = ("-c", "dir=images", "-k", "o", "-o", "counted", "-l", "mem=100mb", *node.here)
+    options = ("-c", "dir=images", "-k", "o", "-o", "counted", "-l", "mem=100mb", *node.request)
     job = alice.qsub(holding + COUNTER + ending, *options)
     await_growth(output)
     alice.ok("qchkpt", job)
     alice.ok("qhold", job)
-    (image,) = wait_until(lambda: len(found := [*alice.work.glob("images/*/*")]) == 1 and found)
+
+    def only_image():
+        images = list(alice.work.glob("images/*/*"))
+        return images[0] if len(images) == 1 else None
+
+    image = wait_until(only_image)
     assert image.owner() == "alice"
 
     def why_held_again():

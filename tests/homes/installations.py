@@ -1,4 +1,4 @@
-"""Installations on a test host, of an earlier release's real code or of this one's.
+"""Installs an earlier release's real code on a test host, and upgrades it to this release.
 
 `packages/` keeps each release's code, because a checkout may have no history. Release 0.1.0 is
 commit 124978f, and its archive was made so:
@@ -22,8 +22,9 @@ _COMMANDS = ("torsion", "pbsnodes", "qmgr", "qrls", "qstat", "qsub")
 
 
 def unpack_release(archive, network):
-    """Before any host is added. Returns where the hosts see its package."""
-    (shared := network.directory / "mnt").mkdir()
+    """Returns the path at which hosts see the release's package. Call it before adding any host."""
+    shared = network.directory / "mnt"
+    shared.mkdir()
     with tarfile.open(archive) as packed:
         packed.extraction_filter = lambda member, _: member
         packed.extractall(shared)
@@ -48,8 +49,9 @@ def install(host, package):
 
 
 def upgrade(host):
-    """As the manual says. Like pip, it puts the new files where the old ones were."""
+    """Upgrades the host as the manual says. As with pip, the new files replace the old ones."""
     host.root.ok("torsion", "down")
-    (package := host.path(_LIBRARY) / "torsion").unlink()
+    package = host.path(_LIBRARY) / "torsion"
+    package.unlink()
     package.symlink_to(PACKAGE.resolve())
     host.root.up()

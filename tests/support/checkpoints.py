@@ -12,9 +12,9 @@ import pytest
 from tests.support.shell import wait_until
 
 CYCLES = int(os.environ.get("TORSION_CYCLES", 30))
-_FETCHED = (Path(__file__).parents[2] / ".criu/bin").resolve()
+_FETCHED_CRIU_DIRECTORY = (Path(__file__).parents[2] / ".criu/bin").resolve()
 
-# It prints primes until there is a gate, and at least so many. Its status shows that it got there.
+# This prints at least 100 primes, and continues until the file `gate` exists. It then exits with 7.
 SIEVE = f"""#!{sys.executable} -Su
 import itertools, os, time
 composites, found = {{}}, 0
@@ -29,10 +29,11 @@ for number in itertools.count(2):
     if found >= 100 and os.path.exists(os.environ["PBS_O_WORKDIR"] + "/gate"):
         raise SystemExit(7)
 """
+# This counts until the file `gate` exists.
 COUNTER = """cd "$PBS_O_WORKDIR"; n=0
 until [ -e gate ]; do echo $((n += 1)); sleep 0.02; done
 """
-# The same, by its own means.
+# This counts too, but on USR1 it saves its own state and exits.
 SAVING_COUNTER = """cd "$PBS_O_WORKDIR"; n=0
 [ -z "$TORSION_RESTART_COUNT" ] || n=$(cat "$TMPDIR/state")
 trap 'leaving=yes' USR1
@@ -45,10 +46,12 @@ done
 
 @cache
 def working_criu():
-    path = f"{_FETCHED}:{os.environ['PATH']}:/usr/sbin"
+    """Returns the path of a CRIU that works on this machine, or None."""
+    path = f"{_FETCHED_CRIU_DIRECTORY}:{os.environ['PATH']}:/usr/sbin"
     program = shutil.which("criu", path=path) if os.geteuid() == 0 else None
-    works = program and subprocess.run([program, "check"], capture_output=True).returncode == 0
-    return program if works else None
+    if program and subprocess.run([program, "check"], capture_output=True).returncode == 0:
+        return program
+    return None
 
 
 def need_criu():
@@ -60,7 +63,8 @@ def add_criu_node(network, name, **options):
 
     Root may lack a capability that CRIU needs for other users' jobs.
     """
-    programs, host = Path(need_criu()).parent, network.add_host(name, **options)
+    programs = Path(need_criu()).parent
+    host = network.add_host(name, **options)
     host.root.variables["PATH"] += f":{programs}"
     network.join(host, "--slots", "4")
     network.set("acl_roots = root@head")
@@ -71,7 +75,8 @@ class Criu:
     """The real CRIU, behind a wrapper in `directory` that can stall it at a given stage."""
 
     def __init__(self, directory):
-        program, self.directory = need_criu(), directory
+        program = need_criu()
+        self.directory = directory
         directory.mkdir()
         scripts = {
             "criu": f'exec {program} "$@" $(cat {directory}/options 2>/dev/null)',
@@ -83,6 +88,7 @@ class Criu:
             (directory / name).chmod(0o755)
 
     def stall_at(self, stage):
+        """Makes CRIU wait at a stage, such as `post-dump`, until `end_stall`."""
         self._pipe = self.directory / stage
         os.mkfifo(self._pipe)
         self._writer = os.open(self._pipe, os.O_RDWR)
@@ -91,7 +97,7 @@ class Criu:
     def await_stall(self):
         wait_until((self.directory / "stalled").exists, "criu to stall")
 
-    def go_on(self):
+    def end_stall(self):
         for name in ("options", "stalled"):
             (self.directory / name).unlink(missing_ok=True)
         os.write(self._writer, b"\n")
@@ -136,7 +142,8 @@ def await_growth(output):
 
 def assert_counts_up(path):
     numbers = numbers_in(path)
-    assert numbers == list(range(1, len(numbers) + 1)) != []
+    assert numbers
+    assert numbers == list(range(1, len(numbers) + 1))
 
 
 def image_of(job):
@@ -144,6 +151,7 @@ def image_of(job):
 
 
 def refusal_of(shell, *words):
+    """Runs a command that must fail, and returns its error output."""
     result = shell.run(*words)
     assert result.returncode, result
     return result.stderr

@@ -57,6 +57,8 @@ class ClusterOwner(Shell):
 
 
 class Cluster(ClusterOwner):
+    """The owner of a personal cluster with real daemons."""
+
     logins = False
 
     def __init__(self, directory, home=None, new_store=lambda: None):
@@ -70,10 +72,10 @@ class Cluster(ClusterOwner):
             self.home.mkdir(0o700, parents=True)
             Path(self.paths.server_priv).mkdir(0o700)
             Path(self.paths.store_location).write_bytes(PostgresLocation(url).text())
-        said = super().up(*words, **options)
+        output = super().up(*words, **options)
         if is_new and not self.logins:
             self.qmgr("set server login_shell = never")
-        return said
+        return output
 
     def daemon(self, name):
         pid = pid_lock.holder(
@@ -110,15 +112,14 @@ class Cluster(ClusterOwner):
         """Waits until no job has a process, image, TMPDIR or journal left."""
 
         def leftovers():
-            ours = ("pbs_server", "pbs_mom", "pbs_forkserver", "pbs_nursery", "pbs_shepherd")
+            daemons = ("pbs_server", "pbs_mom", "pbs_forkserver", "pbs_nursery", "pbs_shepherd")
+            patterns = ("checkpoint/*", "mom_priv/journal/*-*", "undelivered/*")
             with suppress(psutil.Error):
-                return [
-                    *(process for process in self.processes() if process.name() not in ours),
-                    *self.home.glob("checkpoint/*"),
-                    *self.home.glob("mom_priv/journal/*-*"),
-                    *self.home.glob("undelivered/*"),
-                    *self.work.parent.glob("torsion.*"),
-                ]
+                found = [process for process in self.processes() if process.name() not in daemons]
+                for pattern in patterns:
+                    found += self.home.glob(pattern)
+                found += self.work.parent.glob("torsion.*")
+                return found
             return ["a process that has just ended"]
 
         try:

@@ -89,8 +89,8 @@ def fork(streams, function, *arguments):
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         open_standard_streams()
         function(*arguments)
-    except SystemExit as leaving:
-        code = leaving.code or 0
+    except SystemExit as system_exit:
+        code = system_exit.code or 0
         sys.stdout.flush()
     except BaseException:
         traceback.print_exc()
@@ -99,7 +99,7 @@ def fork(streams, function, *arguments):
 
 
 def open_standard_streams():
-    """Opens them as Python does at its start, which drops what the parent had buffered."""
+    """Opens the streams as Python does at its start, which drops what the parent had buffered."""
     sys.stdin = open(0, errors="surrogateescape", closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", errors="surrogateescape", closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
@@ -109,7 +109,7 @@ def run_request(request):
     if request["host_pid"]:
         enter_host(request["host_pid"])
     if request["user"]:
-        become(request["user"])
+        switch_user(request["user"])
     os.chdir(request["directory"])
     os.umask(0o022)
     words, variables = request["words"], request["variables"]
@@ -127,7 +127,7 @@ def enter_host(pid):
         os.close(namespace)
 
 
-def become(user):
+def switch_user(user):
     account = pwd.getpwnam(user)
     os.initgroups(user, account.pw_gid)
     os.setgid(account.pw_gid)
@@ -143,7 +143,7 @@ def run_command(words, variables):
 
 
 def set_environment(variables):
-    """Sets it in /proc/PID/environ too, because the tests find a cluster's processes by that."""
+    """Also rewrites /proc/PID/environ, by which the tests find a cluster's processes."""
     os.environ.clear()
     os.environ.update(variables)
     time.tzset()

@@ -1,7 +1,8 @@
-"""Many clients of one user: `python crowd.py COUNT` keeps that many asking until its input ends.
+"""Loads the server with many clients of one user: `python crowd.py COUNT`.
 
-They submit, list and wait, and a tenth never read. It says when all have begun, and at last how
-many answers came and the longest wait. It fails if one is neither answered nor told to retry.
+The clients submit, list and wait until the program's input ends, and a tenth of them never read
+their replies. The program prints "begun" when every client has sent a request. At the end it prints
+the number of replies and the longest wait. It fails if a request gets no reply, not even a "retry".
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from torsion.protocol.framing import PROTOCOL_VERSION, frame
 from torsion.state_directory import StateDirectory
 
 REQUESTS = (
-    {"type": "submit", "script": b"true", "name": "flood", "work_dir": b"/", "held": True},
+    {"type": "submit", "script": b"true", "name": "bulk", "work_dir": b"/", "held": True},
     {"type": "listjobs", "layout": "full"},
     {"type": "listjobs"},
     {"type": "describe", "kind": "queue"},
@@ -25,34 +26,35 @@ REQUESTS = (
 waits_s = []
 
 
-async def ask(number, begun, ending):
+async def run_client(number, begun, ending):
+    socket_path = StateDirectory.find().client_socket
+    request = REQUESTS[number % len(REQUESTS)]
     connection = None
     while not ending.is_set():
-        connection = connection or await asyncio.open_unix_connection(
-            StateDirectory.find().client_socket
-        )
-        (reader, writer), began = connection, time.monotonic()
-        writer.write(
-            frame(msgpack.encode((PROTOCOL_VERSION, os.urandom(16), REQUESTS[number % 5])))
-        )
+        if connection is None:
+            connection = await asyncio.open_unix_connection(socket_path)
+        reader, writer = connection
+        sent_at = time.monotonic()
+        writer.write(frame(msgpack.encode((PROTOCOL_VERSION, os.urandom(16), request))))
         begun.add(number)
         if number % 10 == 1:
             writer.transport.pause_reading()
             await ending.wait()
             return
         size = int.from_bytes(await asyncio.wait_for(reader.readexactly(4), 120))
-        if b"retry" in (await reader.readexactly(size))[:16]:
+        reply = await reader.readexactly(size)
+        if b"retry" in reply[:16]:  # A reply begins with its tag.
             writer.close()
             connection = None
             await asyncio.sleep(0.25)
-        waits_s.append(time.monotonic() - began)
+        waits_s.append(time.monotonic() - sent_at)
 
 
 async def main(count):
     begun, ending = set(), asyncio.Event()
     async with asyncio.TaskGroup() as tasks:
         for number in range(count):
-            tasks.create_task(ask(number, begun, ending))
+            tasks.create_task(run_client(number, begun, ending))
         while len(begun) < count:
             await asyncio.sleep(0.05)
         print("begun", flush=True)
@@ -61,5 +63,6 @@ async def main(count):
     print(len(waits_s), max(waits_s))
 
 
-resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+_, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
 asyncio.run(main(int(sys.argv[1])))

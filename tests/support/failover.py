@@ -16,6 +16,8 @@ FAULTS = ("kill", "freeze", "partition")
 
 
 class Pair:
+    """A leader and a standby that share one PostgreSQL."""
+
     def __init__(self, network, postgres):
         self.network, self.postgres, self.url = network, postgres, postgres.new_database()
         network.start(self.url)
@@ -70,6 +72,7 @@ class Pair:
         wait_until(lambda: self.roles() == {self.leader.name: "leads", failed.name: "stands by"})
 
     def roles(self):
+        """Returns the role of each server by its name, as `torsion status` shows it."""
         lines = self.leader.root.run("torsion", "status").stdout.splitlines()
         rows = [line[12:].split(", ") for line in lines if line.startswith("server  ")]
         return {row[0]: row[-1] for row in rows}

@@ -1,4 +1,4 @@
-"""A stand-in for nvidia-smi, whose answer a test can change."""
+"""A fake nvidia-smi, whose answer a test can change."""
 
 NO_DRIVER = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
@@ -11,6 +11,7 @@ def listing(count):
 def install_nvidia_smi(directory, lines, code=0):
     directory.mkdir(exist_ok=True)
     text = "".join(f"{line}\n" for line in lines)
-    (draft := directory / "draft").write_text(f"#!/bin/sh\ncat <<'END'\n{text}END\nexit {code}\n")
+    draft = directory / "draft"
+    draft.write_text(f"#!/bin/sh\ncat <<'END'\n{text}END\nexit {code}\n")
     draft.chmod(0o755)
     draft.rename(directory / "nvidia-smi")

@@ -57,45 +57,43 @@ def hold_namespaces(*words):
 
 
 class Login(Shell):
+    """A user's shell on a test host."""
+
     def __init__(self, host, user):
-        inside = "/tmp" if user == "root" else f"/home/{user}"
-        variables = {"HOME": inside, "LANG": "C.UTF-8", "PATH": PATH, "USER": user, "TERM": "dumb"}
-        super().__init__(host.path(inside), variables | {"TORSION_SYSLOG": ""})
-        become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
-        self.prefix = (*host.enter, *(become if user != "root" else ()), "env", "-C", inside)
+        home = "/tmp" if user == "root" else f"/home/{user}"
+        variables = {"HOME": home, "LANG": "C.UTF-8", "PATH": PATH, "USER": user, "TERM": "dumb"}
+        super().__init__(host.path(home), variables | {"TORSION_SYSLOG": ""})
+        self._place = {"directory": home, "host_pid": host.pid}
+        switch_user = ()
+        if user != "root":
+            self._place["user"] = user
+            switch_user = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
+        self.prefix = (*host.enter, *switch_user, "env", "-C", home)
         self._usual_prefix = self.prefix
-        self._place = {"directory": inside, "host_pid": host.pid, "user": user}
-        if user == "root":
-            del self._place["user"]
 
     def _place_for_fork(self):
         return self._place if self.prefix == self._usual_prefix else None
 
 
 class Host:
+    """A set of namespaces with its own name, address, users and files."""
+
     def __init__(self, network, name, *, shared_homes, users=USERS):
-        self.name, self.directory = name, network.directory / f"{name}-{len(network.hosts)}"
+        self.name = name
+        self.directory = network.directory / f"{name}-{len(network.hosts)}"
         self.address = f"10.77.0.{len(network.hosts) + 1}"
         self.homes = network.directory / "home" if shared_homes else self.directory / "home"
         self._make_files(users)
-        boot = (
-            sys.executable,
-            "-IS",
-            SUPPORT / "boot.py",
-            name,
-            self.directory,
-            self.homes,
-            *INSTALLED,
-        )
-        self._holder = hold_namespaces("--net", "--uts", "--mount", *boot)
+        boot = (sys.executable, "-IS", SUPPORT / "boot.py", name, self.directory, self.homes)
+        self._holder = hold_namespaces("--net", "--uts", "--mount", *boot, *INSTALLED)
         self.pid = self._holder.pid
-        self.enter = ("nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount")
-        self._namespace = os.readlink(f"/proc/{self._holder.pid}/ns/net")
+        self.enter = ("nsenter", f"--target={self.pid}", "--net", "--uts", "--mount")
+        self._namespace = os.readlink(f"/proc/{self.pid}/ns/net")
         self.home = self.path(SYSTEM_STATE_DIRECTORY)
         self.root, self.alice, self.bob, self.olga = (
             Login(self, user) for user in ("root", *USERS)
         )
-        network.plug_in(f"port{len(network.hosts)}", self._holder.pid)
+        network.plug_in(f"port{len(network.hosts)}", self.pid)
         self.ip(f"link set lo up\nlink set eth0 up\naddress add {self.address}/24 dev eth0")
 
     def _make_files(self, users):
@@ -110,7 +108,8 @@ class Host:
             "security/limits.conf": [],
         }
         for name, lines in files.items():
-            (path := self.directory / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
+            path = self.directory / "etc" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text("".join(f"{line}\n" for line in lines))
             path.chmod(0o644)
         for path, mode in ((self.directory / "tmp", 0o1777), (self.directory / "var/spool", 0o755)):
@@ -136,9 +135,10 @@ class Host:
     def cut_off(self, ports=PORT):
         """Silently drops the packets to and from the server's port, or the given ports."""
         drop = f"tcp dport {ports} drop; tcp sport {ports} drop"
-        chains = (
-            f"chain {hook} {{ type filter hook {hook} priority 0; {drop}; }}" for hook in _HOOKS
-        )
+        chains = [
+            f"chain {hook} {{ type filter hook {hook} priority 0; {drop}; }}"
+            for hook in ("input", "output")
+        ]
         rules = "\n".join(("table inet cut {", *chains, "}"))
         run(*self.enter, "nft", "-f", "-", input=rules.encode())
 
@@ -148,12 +148,14 @@ class Host:
     def script(self, name, text, mode=0o755):
         """Writes a script into mom_priv, and returns its path on the host."""
         path = self.home / "mom_priv" / name
-        path.with_name("draft").write_text(f"#!/bin/bash\n{text}\n")
-        path.with_name("draft").chmod(mode)
-        path.with_name("draft").rename(path)
+        draft = path.with_name("draft")
+        draft.write_text(f"#!/bin/bash\n{text}\n")
+        draft.chmod(mode)
+        draft.rename(path)
         return f"{SYSTEM_STATE_DIRECTORY}/mom_priv/{name}"
 
     def daemon(self, name="pbs_mom"):
+        """Returns the daemon's process, or None if it is not running."""
         paths = StateDirectory(str(self.home))
         pid = pid_lock.holder(paths.server_lock if name == "pbs_server" else paths.mom_lock)
         with suppress(psutil.NoSuchProcess):
@@ -202,30 +204,30 @@ class Host:
         self._holder.communicate()
 
 
-_HOOKS = ("input", "output")
-
-
 class Network:
     """A shared cluster: its server is on `head`, and other hosts join as a test needs them."""
 
-    def __init__(self, directory, kind=Host):
-        self.directory, self.hosts, self._kind = directory, [], kind
+    def __init__(self, directory, host_class=Host):
+        self.directory = directory
+        self.hosts = []
+        self._host_class = host_class
         self._switch = hold_namespaces("--net", "sh", "-c", "echo ready; exec cat")
         self._ip("link add switch type bridge\nlink set switch up")
 
     def start(self, store=None):
         self.head = head = self.add_host("head")
-        chosen = ("--store", store) if store else ()
-        head.root.ok("torsion", "init", "--listen", f"{head.address}:{PORT}", *chosen)
+        store_option = ("--store", store) if store else ()
+        head.root.ok("torsion", "init", "--listen", f"{head.address}:{PORT}", *store_option)
         self.admin, self.alice, self.bob = head.root, head.alice, head.bob
 
     def plug_in(self, port, pid):
+        """Connects a process's network namespace to the bridge, through a new `eth0`."""
         self._ip(
             f"link add {port} type veth peer eth0 netns {pid}\nlink set {port} master switch up"
         )
 
     def add_host(self, name, *, shared_homes=True, **options):
-        self.hosts.append(self._kind(self, name, shared_homes=shared_homes, **options))
+        self.hosts.append(self._host_class(self, name, shared_homes=shared_homes, **options))
         return self.hosts[-1]
 
     def token(self, *words):
@@ -247,15 +249,16 @@ class Network:
         self.admin.qmgr(f"set server {settings}")
 
     def node(self, name):
+        """Returns the node's attributes, as pbsnodes shows them."""
         lines = self.admin.ok("pbsnodes", name).splitlines()[1:]
         return dict(line.strip().split(" = ", 1) for line in lines if line)
 
     def wait_for_node(self, name, state="free"):
-        def described():
+        def node_in_state():
             node = self.node(name)
             return node if node["state"] == state else None
 
-        return wait_until(described, f"{name} to be {state}")
+        return wait_until(node_in_state, f"{name} to be {state}")
 
     def destroy(self):
         for host in self.hosts:
@@ -275,10 +278,10 @@ class Network:
 
 @contextmanager
 def started_network(directory, store=None):
-    made = Network(directory)
+    network = Network(directory)
     try:
-        made.start(store)
-        yield made
+        network.start(store)
+        yield network
     finally:
-        made.destroy()
-    made.check_no_faults()
+        network.destroy()
+    network.check_no_faults()

@@ -37,7 +37,7 @@ class Postgres:
         self.host, self._names = host, count()
         self.directory = Path(tempfile.mkdtemp(prefix="torsion-pg-", dir="/var/tmp"))
         self._as_its_user = []
-        if os.geteuid() == 0:  # Which it refuses to run as.
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
             ids = (f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}")
@@ -122,7 +122,8 @@ class Postgres:
 
     def new_database(self, *standbys):
         """Creates a database and returns its URL, which names the standbys too."""
-        self.sql(f"CREATE DATABASE {(name := f'cluster{next(self._names)}')}")
+        name = f"cluster{next(self._names)}"
+        self.sql(f"CREATE DATABASE {name}")
         if self.host:
             addresses = ",".join(server.host.address for server in (self, *standbys))
             return f"postgresql://torsion:hush@{addresses}/{name}?sslmode=disable"
@@ -133,9 +134,9 @@ class Postgres:
         name = url.partition("?")[0].rpartition("/")[2]
         with psycopg.connect(
             host=str(self.directory), user="torsion", dbname=name, autocommit=True
-        ) as link:
-            found = link.execute(query)
-            return None if found.rownumber is None else found.fetchall()
+        ) as connection:
+            cursor = connection.execute(query)
+            return None if cursor.rownumber is None else cursor.fetchall()
 
     def close(self):
         self.stop()

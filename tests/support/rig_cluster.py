@@ -46,7 +46,7 @@ class RigCluster(ClusterOwner):
         """`nodes` maps each node's name to its size, as for `Rig`. The default is this host."""
         super().__init__(directory)
         self.rig = Rig(nodes or {HOST: 4}, server_name=HOST, queues={})
-        self.rig.sudden_end = self._end_of_trivial_script
+        self.rig.immediate_end = self._end_of_trivial_script
         self._server = RigServer(self.rig, self.paths)
         self._user = (OWNER.user, OWNER.uid, (OWNER.group,))
 
@@ -109,10 +109,10 @@ class RigCluster(ClusterOwner):
             patch("os._exit", sys.exit),
             standard_streams(stdin) as (output, errors),
         ):
-            with pytest.raises(SystemExit) as leaving:
+            with pytest.raises(SystemExit) as system_exit:
                 command.run()
             printed = read_from_start(output), read_from_start(errors)
-        return subprocess.CompletedProcess(words, leaving.value.code or 0, *printed)
+        return subprocess.CompletedProcess(words, system_exit.value.code or 0, *printed)
 
 
 class RigServer:
@@ -122,8 +122,8 @@ class RigServer:
 
     def __init__(self, rig, paths):
         self._rig, self.store = rig, rig.store
-        unkept_log = Mock()
-        self._accounting = Accounting(self, paths.accounting, unkept_log, "")
+        discarded_log = Mock()
+        self._accounting = Accounting(self, paths.accounting, discarded_log, "")
         info = ClusterInfo(self, UtilisationHistory(self), lambda: (1, 1000))
         self._queries = QueryRouter(self, info, lambda: None)
 
@@ -145,7 +145,7 @@ class RigServer:
         return reply
 
     def settle(self):
-        """Ends the runs that were told to stop, and writes the accounting files."""
+        """Ends the runs that have an order to stop, and writes the accounting files."""
         self._rig.settle()
         while self._accounting.catch_up():
             pass

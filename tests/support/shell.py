@@ -27,13 +27,14 @@ def wait_until(condition, what="the condition"):
     """Waits until the condition returns a true value, and returns that value."""
     began = time.monotonic()
     while True:
-        asked_at = time.monotonic()
+        checked_at = time.monotonic()
         if value := condition():
             return value
         now = time.monotonic()
         assert now < began + PATIENCE_S, f"timed out waiting for {what}"
-        # Asking often runs a command, which takes the processor from what is waited for.
-        time.sleep(max(0.02, min(0.4, (now - began) / 2, 40 * (now - asked_at))))
+        # A check often runs a command, which competes for the processor with the awaited work.
+        # So the pause grows with the time waited, and with the time that a check takes.
+        time.sleep(max(0.02, min(0.4, (now - began) / 2, 40 * (now - checked_at))))
 
 
 def find_processes(is_ours):
@@ -79,19 +80,26 @@ class Shell:
         self._spawned = []
 
     def spawn(self, *words, env=None, **options):
-        options = {"cwd": self.work, "umask": 0o022, "stdin": subprocess.DEVNULL} | options
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        """Starts a command without waiting for it. `close` kills it if it is still running."""
+        defaults = {
+            "cwd": self.work,
+            "umask": 0o022,
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
         process = subprocess.Popen(
             list(map(os.fsdecode, (*self.prefix, *words))),
             env=self.variables | (env or {}),
             encoding="utf-8",
             errors="surrogateescape",
-            **options,
+            **(defaults | options),
         )
         self._spawned.append(process)
         return process
 
     def run(self, *words, stdin="", **options):
+        """Runs a command, which may fail but must not crash, and returns its result."""
         result = self._execute(words, stdin, options)
         assert "Traceback" not in result.stderr and "internal error" not in result.stderr, result
         return result
@@ -111,6 +119,7 @@ class Shell:
         return None if self.prefix else {"directory": self.work}
 
     def ok(self, *words, **options):
+        """Runs a command that must succeed, and returns its output."""
         result = self.run(*words, **options)
         assert result.returncode == 0, result
         return result.stdout
@@ -181,6 +190,8 @@ class Shell:
 
 
 def kill_all(find):
+    """Kills the processes that `find` returns, until it returns none."""
+
     def all_gone():
         survivors = find()
         for process in survivors:
@@ -192,11 +203,12 @@ def kill_all(find):
 
 
 def remove_cgroups(prefix):
+    """Removes the cgroups that a cluster's runs have left behind."""
     own = cgroups.own_groups()
     layout = cgroups.CgroupLayout(prefix, *(own.get(name, "") for name in ("memory", "cpuset", "")))
 
     def all_gone():
-        """Hosts of other tests may have the same name, and live shepherds."""
+        """Ignores the groups of live shepherds, as another test's host may have this name."""
         cgroups.tidy(layout)
         names = [
             group.name
@@ -209,5 +221,6 @@ def remove_cgroups(prefix):
 
 
 def check_no_faults(home):
+    """Checks that no log in this state directory has a traceback."""
     for path in (*home.glob("*_logs/*"), *home.glob("mom_priv/shepherds.err")):
         assert "Traceback" not in path.read_text(), path.read_text()

@@ -20,7 +20,9 @@ class Web:
     def open(self, path, method="GET", body=None, token=None, **headers):
         """Sends a request. A relative path is below /api/v1, and an empty token sends none."""
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        if token := self.token if token is None else token:
+        if token is None:
+            token = self.token
+        if token:
             headers["Authorization"] = f"Bearer {token}"
         data = None if body is None else json.dumps(body).encode()
         url = self.url + (path if path.startswith("/") else f"/api/v1/{path}")

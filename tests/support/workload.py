@@ -26,13 +26,13 @@ class Workload(Rig):
         self.failed = Counter()
         self.succeeded = Counter()
         self.refused = Counter()
-        self.sudden_end = self._end_at_once
+        self.immediate_end = self._end_at_once
 
-    def run(self, step_s=1, most_s=10**6):
+    def run(self, step_s=1, max_s=10**6):
         """Advances until no job is left, and returns how long that took."""
         began_at = self.now.uptime
         while self.cluster.jobs:
-            assert self.now.uptime - began_at < most_s, "the jobs did not end in time"
+            assert self.now.uptime - began_at < max_s, "the jobs did not end in time"
             self.advance(step_s)
         return self.now.uptime - began_at
 
@@ -54,7 +54,7 @@ class Workload(Rig):
         ]
         return [finding for finding in found if "best effort" not in finding.cause]
 
-    def named(self):
+    def faulty_nodes(self):
         """Returns the nodes that the server names as faulty."""
         return sorted(name for name, node in self.cluster.nodes.items() if node.faults)
 
@@ -75,12 +75,12 @@ class Workload(Rig):
         return end
 
 
-def on(broken, end, users=None):
+def failing_on(broken_node, end, users=None):
     """Returns a `fault` function that ends runs on one node, for everyone or for some users."""
 
     def fault(node, job, element):
-        return (
-            end if node == broken and (users is None or job.request_group.user in users) else None
-        )
+        if node == broken_node and (users is None or job.request_group.user in users):
+            return end
+        return None
 
     return fault

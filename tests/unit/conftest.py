@@ -1,3 +1,5 @@
+"""The fixtures for clusters that live in the test's own process, on a rig."""
+
 import pytest
 
 from tests.support.rig_cluster import RigCluster

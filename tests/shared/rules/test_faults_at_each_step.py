@@ -1,5 +1,8 @@
 """A node fails at each step of a parallel job, in each way. Nothing may hang or run twice."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import pytest
 
 from tests.support.hosts import started_network
@@ -7,28 +10,49 @@ from tests.support.parallel import HOOK, SCRIPT
 from tests.support.shell import wait_until
 
 STEPS = ("before the order", "while it prepares", "once it is ready", "while it runs", "as it ends")
+
+
+class Fault(NamedTuple):
+    inject: Callable
+    repair: Callable
+
+
 FAULTS = {
-    "stopped": (lambda host: host.freeze(), lambda host: host.thaw()),
-    "killed": (lambda host: host.kill(), lambda host: host.root.up()),
-    "cut off": (lambda host: host.cut_off(), lambda host: host.reconnect()),
+    "stopped": Fault(lambda host: host.freeze(), lambda host: host.thaw()),
+    "killed": Fault(lambda host: host.kill(), lambda host: host.root.up()),
+    "cut off": Fault(lambda host: host.cut_off(), lambda host: host.reconnect()),
 }
 
 
-class Scene:
-    """Brings a two-node job to a step, strikes one node there, and lets the job go on."""
+def hook_to_hold(step, failing_rank):
+    """Returns the rank of the node, and the name of the hook, that keep the job at this step."""
+    match step:
+        case "while it prepares":
+            return failing_rank, "prologue"
+        case "once it is ready":
+            return 1 - failing_rank, "prologue"
+        case "as it ends":
+            return failing_rank, "epilogue"
+    return 0, "nothing"  # pbs_mom never runs a hook of this name.
+
+
+class Scenario:
+    """Brings a two-node job to a step, makes one node fail there, and lets the job continue."""
 
     def __init__(self, network, nodes, step, rank, fault):
-        self.network, self.alice, self.nodes = network, network.alice, nodes
-        self.victim, (strike, self._mend) = nodes[rank], FAULTS[fault]
-        held = {"while it prepares": (rank, "prologue"), "once it is ready": (1 - rank, "prologue")}
-        held_rank, role = (held | {"as it ends": (rank, "epilogue")}).get(step, (0, "nothing"))
+        self.network = network
+        self.alice = network.alice
+        self.nodes = nodes
+        self.failing_node = nodes[rank]
+        self._fault = FAULTS[fault]
+        held_rank, role = hook_to_hold(step, rank)
         held_host = nodes[held_rank]
         hook = f"{role}.parallel" if held_rank else role
         held_host.script(hook, HOOK)
         held_host.path(f"/tmp/hold-{hook}").touch()
         if step == "before the order":
-            # A daemon that is killed is missed at once, so the order must already be on its way.
-            self.victim.freeze()
+            # The server notices a killed daemon at once, so the order must already be on its way.
+            self.failing_node.freeze()
         self.job = self.alice.qsub(SCRIPT, "-l", "nodes=n1+n2")
         if step == "as it ends":
             self.alice.open_gate()
@@ -38,22 +62,22 @@ class Scene:
             wait_until(held_host.path(f"/tmp/in-{hook}").exists)
         if step == "once it is ready":
             wait_until(lambda: f"waits for {held_host.name} to be" in self.comment())
-        strike(self.victim)
+        self._fault.inject(self.failing_node)
         if (step, fault) == ("before the order", "cut off"):
-            self.victim.thaw()
+            self.failing_node.thaw()
         held_host.path(f"/tmp/hold-{hook}").unlink()
 
     def comment(self):
         return self.alice.job(self.job).get("comment", "")
 
-    def runs(self):
+    def run_count(self):
         path = self.alice.work / "runs"
         return len(path.read_text().split()) if path.exists() else 0
 
-    def mend(self):
-        self._mend(self.victim)
+    def repair(self):
+        self._fault.repair(self.failing_node)
 
-    def check_all_is_well(self):
+    def check_cluster_is_healthy(self):
         for host in self.nodes:
             wait_until(lambda host=host: "jobs" not in self.network.wait_for_node(host.name))
             assert not host.processes("sleep")
@@ -62,9 +86,9 @@ class Scene:
 
 
 @pytest.fixture(scope="module")
-def stage(namespaces, tmp_path_factory):
+def two_nodes(namespaces, tmp_path_factory):
     """One cluster serves many tests, because each test ends by checking its health."""
-    with started_network(tmp_path_factory.mktemp("stage")) as network:
+    with started_network(tmp_path_factory.mktemp("cluster")) as network:
         network.set("job_start_timeout = 3, node_check_rate = 5")
         yield network, [network.add_node("n1"), network.add_node("n2")]
 
@@ -75,33 +99,37 @@ def step(request):
 
 
 @pytest.fixture(params=[(rank, fault) for rank in (0, 1) for fault in FAULTS], ids=str)
-def scene(stage, step, request):
-    network, nodes = stage
-    props = [network.alice.work / name for name in ("runs", "running", "gate")]
+def scenario(two_nodes, step, request):
+    network, nodes = two_nodes
+    leftovers = [network.alice.work / name for name in ("runs", "running", "gate")]
     for host in nodes:
-        props += (*host.home.glob("mom_priv/*logue*"), *host.path("/tmp").glob("in-*"))
-    for path in props:
+        leftovers += host.home.glob("mom_priv/*logue*")
+        leftovers += host.path("/tmp").glob("in-*")
+    for path in leftovers:
         path.unlink(missing_ok=True)
-    return Scene(network, nodes, step, *request.param)
+    return Scenario(network, nodes, step, *request.param)
 
 
-def test_qdel_completes_the_job_while_the_node_is_still_out(scene, step):
-    result = scene.alice.run("qdel", scene.job)
+def test_qdel_completes_the_job_while_the_node_is_still_out(scenario, step):
+    result = scenario.alice.run("qdel", scenario.job)
     assert result.returncode == 0 or (step == "as it ends" and "COMPLETE" in result.stderr)
-    scene.alice.wait_for(scene.job)
-    scene.mend()
-    scene.check_all_is_well()
-    assert scene.runs() <= (STEPS.index(step) >= STEPS.index("once it is ready"))
+    scenario.alice.wait_for(scenario.job)
+    scenario.repair()
+    scenario.check_cluster_is_healthy()
+    may_have_run = STEPS.index(step) >= STEPS.index("once it is ready")
+    assert scenario.run_count() <= (1 if may_have_run else 0)
 
 
-def test_left_alone_the_job_says_which_node_failed_and_runs_once(scene, step):
-    name = scene.victim.name
-    wait_until(lambda: name in scene.comment() and "Starting" not in scene.comment(), "a reason")
+def test_left_alone_the_job_says_which_node_failed_and_runs_once(scenario, step):
+    name = scenario.failing_node.name
+    wait_until(
+        lambda: name in scenario.comment() and "Starting" not in scenario.comment(), "a reason"
+    )
     if step in STEPS[:2]:
-        assert f"did not start on {name}: it did not answer within 3 s" in scene.comment()
-        assert (scene.alice.states(scene.job), scene.runs()) == ("Q", 0)
-    scene.mend()
-    scene.alice.open_gate()
-    assert scene.alice.wait_for(scene.job)["exit_status"] == "7"
-    scene.check_all_is_well()
-    assert scene.runs() == 1
+        assert f"did not start on {name}: it did not answer within 3 s" in scenario.comment()
+        assert (scenario.alice.states(scenario.job), scenario.run_count()) == ("Q", 0)
+    scenario.repair()
+    scenario.alice.open_gate()
+    assert scenario.alice.wait_for(scenario.job)["exit_status"] == "7"
+    scenario.check_cluster_is_healthy()
+    assert scenario.run_count() == 1

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.homes import installations
-from tests.homes.stored import HOMES, unpack, what_commands_say
+from tests.homes.stored import STATE_ARCHIVES, command_outputs, unpack
 from tests.support.checkpoints import SAVING_COUNTER, Logs, assert_counts_up, await_growth
 from tests.support.findings import await_finding
 from tests.support.hosts import PORT, Network
@@ -16,23 +16,24 @@ from torsion.protocol.framing import OLDEST_PROTOCOL, PROTOCOL_VERSION
 
 pytestmark = pytest.mark.cold_start
 
-NEXT = PROTOCOL_VERSION + 1
+NEXT_PROTOCOL = PROTOCOL_VERSION + 1
 
 
 def install_later_release(host, oldest=OLDEST_PROTOCOL):
     """Installs a release with a newer protocol, and more fields in the opening messages."""
     versions = "OLDEST_PROTOCOL, PROTOCOL_VERSION = {}, {}"
-    last_fields = ("    oldest_version: int = 1\n", "    protocol: int = 1  # As agreed")
+    hello_field = "    oldest_version: int = 1\n"
+    welcome_field = "    protocol: int = 1  # As agreed"
     edits = [
         (
             "protocol/framing.py",
             versions.format(OLDEST_PROTOCOL, PROTOCOL_VERSION),
-            versions.format(oldest, NEXT),
+            versions.format(oldest, NEXT_PROTOCOL),
         ),
-        ("protocol/node_messages.py", last_fields[0], f"{last_fields[0]}    novelty: int = 7\n"),
+        ("protocol/node_messages.py", hello_field, f"{hello_field}    novelty: int = 7\n"),
         (
             "protocol/node_messages.py",
-            last_fields[1],
+            welcome_field,
             "    protocol: int = 1\n    novelty: int = 7  # As agreed",
         ),
     ]
@@ -61,7 +62,9 @@ def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(netw
     network.set("spool_as_final_name = true")  # The test watches a job's output grow.
     for host in (head, first, second):
         install_later_release(host)
-    wide, _ = alice.start_gated("-rn", "-l", "nodes=n1+n2", then="pbsdsh hostname > hosts; exit 7")
+    parallel_job, _ = alice.start_gated(
+        "-rn", "-l", "nodes=n1+n2", then="pbsdsh hostname > hosts; exit 7"
+    )
 
     restart(first, "pbs_mom", later=True)
     wait_until(lambda: first.log().count("in protocol") == 2)
@@ -71,12 +74,12 @@ def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(netw
     await_growth(Logs(alice, counter))
 
     restart(head, "pbs_server", later=True)
-    await_protocol(first, NEXT)
+    await_protocol(first, NEXT_PROTOCOL)
     wait_until(lambda: second.log().count("in protocol") == 2)
     await_protocol(second, PROTOCOL_VERSION)
     assert second.alice.output_of("hostname", "-l", "nodes=n2") == "n2\n"
 
-    # A shepherd of the release that goes has nothing left to load.
+    # A shepherd must keep working after its own release has been removed.
     restart(first, "pbs_mom", later=False)
     shutil.rmtree(first.path("/tmp/later"))
     alice.ok("qhold", counter)
@@ -84,7 +87,7 @@ def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(netw
     await_growth(Logs(alice, counter))
 
     alice.open_gate()
-    job = alice.wait_for(wide)
+    job = alice.wait_for(parallel_job)
     assert (job["exit_status"], job["start_count"]) == ("7", "1")
     assert sorted((alice.work / "hosts").read_text().split()) == ["n1", "n2"]
     assert alice.wait_for(counter)["exit_status"] == "0"
@@ -93,16 +96,16 @@ def test_hosts_are_upgraded_and_taken_back_one_at_a_time_under_running_jobs(netw
 
 def test_a_node_with_no_protocol_in_common_is_told_so_and_keeps_its_jobs(network, node, alice):
     job_id, _ = alice.start_gated("-rn")
-    install_later_release(node, oldest=NEXT)
+    install_later_release(node, oldest=NEXT_PROTOCOL)
     restart(node, "pbs_mom", later=True)
     await_finding(network.admin, "n1", "so the server needs an upgrade", "version of Torsion")
-    wait_until(lambda: f"it speaks protocol {NEXT} and the server speaks" in node.log())
+    wait_until(lambda: f"it speaks protocol {NEXT_PROTOCOL} and the server speaks" in node.log())
     restart(node, "pbs_mom", later=False)
     alice.open_gate()
     assert alice.wait_for(job_id)["exit_status"] == "0"
 
 
-@pytest.fixture(params=HOMES, ids=lambda archive: archive.name)
+@pytest.fixture(params=STATE_ARCHIVES, ids=lambda archive: archive.name)
 def stored(request, namespaces, tmp_path):
     network = Network(tmp_path)
     try:
@@ -113,17 +116,18 @@ def stored(request, namespaces, tmp_path):
     network.check_no_faults()
 
 
-def test_a_home_that_an_earlier_release_stored_opens_whole(stored):
-    head, said_then = stored
+def test_a_state_directory_that_an_earlier_release_stored_opens_whole(stored):
+    head, stored_outputs = stored
     alice = head.alice
     head.root.up()
     assert alice.wait_for("7")["exit_status"] == "9", "only the node's journal had this end"
-    said_now, settings = what_commands_say(head), "qmgr -c 'print server'"
-    said_then[settings].remove("set server login_shell = cached")
-    assert "set server login_shell = always" in said_now[settings]
-    said_then["showconfig | grep -v default"].remove("# Torsion version 0.1.0")
-    for command, lines in said_now.items():
-        assert [line for line in said_then[command] if line not in lines] == [], command
+    outputs = command_outputs(head)
+    settings = "qmgr -c 'print server'"
+    stored_outputs[settings].remove("set server login_shell = cached")
+    assert "set server login_shell = always" in outputs[settings]
+    stored_outputs["showconfig | grep -v default"].remove("# Torsion version 0.1.0")
+    for command, lines in outputs.items():
+        assert [line for line in stored_outputs[command] if line not in lines] == [], command
 
     head.root.ok("releaseres", "upkeep")
     alice.ok("qrls", "2", "3", "5")
@@ -169,7 +173,7 @@ def test_a_cluster_of_an_earlier_release_is_upgraded_in_place_under_running_jobs
         return job["exit_status"], job["start_count"], output.read_text(), job.get("comment")
 
     await_versions(release, release)
-    head.root.qmgr("set server resources_default.walltime = 10:00")  # So that jobs can backfill.
+    head.root.qmgr("set server resources_default.walltime = 10:00")  # This lets jobs backfill.
     options = ("-rn", "-l", "walltime=1:00:00")
     lasting, _ = alice.start_gated(*options, before="echo before", then="echo after; exit 7")
     queued = alice.qsub("echo queued", "-l", "nodes=1:ppn=3")

@@ -25,23 +25,32 @@ SAVING_RANKS = r"""
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-static volatile sig_atomic_t told;
-static void note(int number) { told = 1; }
+static volatile sig_atomic_t signalled;
+static void on_signal(int number) { signalled = 1; }
 int main(int argc, char **argv) {
     int rank, step = 0, own[2], all[2] = {0, 0};
-    FILE *state;
     MPI_Init(&argc, &argv);
-    signal(SIGUSR1, note);
+    signal(SIGUSR1, on_signal);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     if (argc > 1 && fscanf(fopen("state", "r"), "%d", &step) != 1) return 3;
     for (;;) {
-        own[0] = told, own[1] = !access("gate", F_OK);
+        /* The ranks stop when all have had the signal, or all see the gate. */
+        own[0] = signalled;
+        own[1] = access("gate", F_OK) == 0;
         MPI_Allreduce(own, all, 2, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
         if (all[0] || all[1]) break;
-        if (step++, !rank) printf("%d\n", step), fflush(stdout);
+        step++;
+        if (rank == 0) {
+            printf("%d\n", step);
+            fflush(stdout);
+        }
         usleep(20000);
     }
-    if (!rank) fprintf(state = fopen("state", "w"), "%d", step), fclose(state);
+    if (rank == 0) {
+        FILE *state = fopen("state", "w");
+        fprintf(state, "%d", step);
+        fclose(state);
+    }
     return MPI_Finalize();
 }
 """
@@ -79,7 +88,7 @@ def test_an_image_moves_only_if_its_directory_is_shared_and_outlives_its_node(ne
     await_growth(Logs(admin, job_id))
     nodes[second].lose_power()
     admin.qmgr(f"set node {second} state = dead")
-    wait_until(lambda: "session_id" in (it := admin.job(job_id)) and it["start_count"] == "3")
+    wait_until(lambda: has_begun(admin.job(job_id), start_count="3"))
     await_growth(Logs(admin, job_id))
     network.alice.open_gate()
     assert admin.wait_for(job_id)["exit_status"] == "0"
@@ -88,6 +97,10 @@ def test_an_image_moves_only_if_its_directory_is_shared_and_outlives_its_node(ne
     nodes[second].root.up()
     wait_until(output.with_name("out.run2").exists, "the lost run's output")
     assert_counts_up(output.with_name("out.run2"))
+
+
+def has_begun(job, start_count):
+    return "session_id" in job and job["start_count"] == start_count
 
 
 def waits_for(job, node):
@@ -105,13 +118,7 @@ def test_a_full_disk_keeps_the_job_running_and_its_last_image(network, small):
     await_growth(Logs(admin, job_id))
     admin.ok("qchkpt", job_id)
     kept = admin.job(job_id)["checkpoint_name"]
-
-    def fill():
-        node.root.run(
-            "sh", "-c", f"cat /dev/zero > {small}/filler; truncate -s -64K {small}/filler"
-        )
-
-    fill()
+    node.root.run("sh", "-c", f"cat /dev/zero > {small}/filler; truncate -s -64K {small}/filler")
     for command in ("qchkpt", "qhold"):
         assert "No space left on device" in refusal_of(admin, command, job_id)
     job = admin.job(job_id)

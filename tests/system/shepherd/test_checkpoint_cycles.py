@@ -83,7 +83,7 @@ def test_killing_a_daemon_midway_harms_nothing(criu_cluster, criu, daemon, stage
     cluster, output = criu_cluster, criu_cluster.work / "primes"
     job_id, command = stall(cluster, criu, stage)
     cluster.kill(daemon)
-    criu.go_on()
+    criu.end_stall()
     cluster.up()
     assert (command.wait(), command.stderr.read()) == (0, "")
     cluster.ok("qrls", job_id)
@@ -110,7 +110,7 @@ def test_a_job_whose_shepherd_is_killed_midway_is_not_left_running(criu_cluster,
     job_id, _ = stall(cluster, criu, stage)
     (worker,) = cluster.processes(lambda process: process.name() == "pbs_clerk")
     worker.parent().kill()
-    criu.go_on()
+    criu.end_stall()
     if stage == "post-dump":
         assert cluster.wait_for(job_id)["exit_status"] == "-4"
     else:

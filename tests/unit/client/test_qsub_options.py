@@ -44,9 +44,14 @@ def test_quoted_variables_in_a_directive_are_read_back_the_same(wanted):
     ],
 )
 def test_a_domain_is_dropped_only_if_it_is_the_same_host(monkeypatch, name, known_as):
-    addresses = {"head": "127.0.1.1", "head.example.org": "127.0.0.1", "n1": "192.0.2.1"}
-    addresses |= {"n1.example.org": "192.0.2.1", "n1.archive.example": "198.51.100.1"}
-    addresses["head.archive.example"] = "198.51.100.2"
+    addresses = {
+        "head": "127.0.1.1",
+        "head.example.org": "127.0.0.1",
+        "head.archive.example": "198.51.100.2",
+        "n1": "192.0.2.1",
+        "n1.example.org": "192.0.2.1",
+        "n1.archive.example": "198.51.100.1",
+    }
     monkeypatch.setattr(host_names, "host_name", lambda: "head")
     monkeypatch.setattr(host_names, "_is_own_address", lambda address: address.startswith("127."))
     monkeypatch.setattr(

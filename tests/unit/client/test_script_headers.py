@@ -5,9 +5,9 @@ import pytest
 from tests.support.shell import HOST
 from torsion.daemon.own_user import own_account
 
-USER, _, GROUP, _, _ = own_account()
+USER, GROUP = own_account().user, own_account().group
 R = "Resource_List."
-# The header, the attributes that it must give, and a part of the warning if there must be one.
+# Each case has a header, the attributes that it must give, and a part of its warning, if any.
 ACCEPTED = [
     ("#PBS -lwalltime=1:00:00 -qshort -joe -mae", {R + "walltime": "01:00:00", "queue": "short", "Join_Path": "oe", "Mail_Points": "ae"}),
     ("#PBS-l nodes=3", {R + "nodect": "3"}),
@@ -125,7 +125,10 @@ def test_a_header_gives_what_its_author_expects(site, case):
     header, expected, *warning = case
     result = site.run("qsub", stdin=f"{header}\ntrue\n")
     assert result.returncode == 0, result.stderr
-    assert (warning[0] in result.stderr) if warning else not result.stderr
+    if warning:
+        assert warning[0] in result.stderr
+    else:
+        assert not result.stderr
     job = site.job(result.stdout.strip())
     assert {name: job.get(name) for name in expected} == expected
 

@@ -24,10 +24,8 @@ def test_a_submit_filter_rewrites_or_rejects(site, where):
     program.chmod(0o755)
     assert site.job(site.qsub("#PBS -A wrong\ntrue"))["Account_Name"] == "right"
     code, text = refusal(site, "-N", "refuse")
-    assert (code, text.startswith("not today\nqsub: Your job has been administratively")) == (
-        1,
-        True,
-    )
+    assert code == 1
+    assert text.startswith("not today\nqsub: Your job has been administratively")
 
 
 @pytest.mark.parametrize("where", ["qmgr", "torque.cfg"])

@@ -108,9 +108,15 @@ FIELDS = [
     ("-W Job_Name=fit,Priority=5", "priority", 5),
     ("-W job_array_request=1-4", "array", "1-4"),
     ("-W x=depend:afterok:7", "depend", "afterok:7"),
-    *((f"-W umask={text}", "umask", 0o077) for text in ("077", "77", "63")),
-    *((f"-W umask={text}", "umask", 0o027) for text in ("0027", "27", "23")),
-    *((f"-W umask={text}", "umask", 0o022) for text in ("022", "22", "18")),
+    ("-W umask=077", "umask", 0o077),
+    ("-W umask=77", "umask", 0o077),
+    ("-W umask=63", "umask", 0o077),
+    ("-W umask=0027", "umask", 0o027),
+    ("-W umask=27", "umask", 0o027),
+    ("-W umask=23", "umask", 0o027),
+    ("-W umask=022", "umask", 0o022),
+    ("-W umask=22", "umask", 0o022),
+    ("-W umask=18", "umask", 0o022),
 ]
 
 

@@ -15,6 +15,10 @@ from torsion.pbs.migration.torque_cfg import parse_site_config
 from torsion.pbs.signals import parse_signal
 
 
+def resource_reader(name):
+    return lambda text: resources.to_request(resources.normalized({name: text}))
+
+
 @pytest.mark.parametrize(
     "parse",
     [
@@ -27,10 +31,14 @@ from torsion.pbs.signals import parse_signal
             qmgr_parser.parse_command(command) for _, command in qmgr_parser.split_commands(text)
         ],
         lambda text: find_directives(clean_script(f"#PBS {text}".encode(), []), ("#PBS",), []),
-        *(
-            lambda text, name=name: resources.to_request(resources.normalized({name: text}))
-            for name in ("nodes", "select", "place", "feature", "hostlist", "gres", "mem", "cput")
-        ),
+        resource_reader("nodes"),
+        resource_reader("select"),
+        resource_reader("place"),
+        resource_reader("feature"),
+        resource_reader("hostlist"),
+        resource_reader("gres"),
+        resource_reader("mem"),
+        resource_reader("cput"),
         lambda text: resource_limits.normalize("nodect", text, "resources_max"),
     ],
 )

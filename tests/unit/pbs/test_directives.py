@@ -1,3 +1,5 @@
+"""Finding the `#PBS` lines of a script, and splitting them into words and options."""
+
 import shlex
 
 import pytest

@@ -1,3 +1,5 @@
+"""Patterns for host names, which are POSIX regular expressions."""
+
 import pytest
 
 from torsion.pbs.host_regex import compile_host_pattern

@@ -43,9 +43,8 @@ def test_each_field_that_can_be_modified_has_a_row():
 
 def test_each_plain_option_is_stored_in_exactly_one_record():
     for field in PlainOptions.__struct_fields__:
-        assert (
-            sum(field in record.__struct_fields__ for record in (JobSpec, RequestGroup, Job)) == 1
-        )
+        records = (JobSpec, RequestGroup, Job)
+        assert sum(field in record.__struct_fields__ for record in records) == 1
 
 
 def test_the_api_has_each_field_that_the_table_gives_it():

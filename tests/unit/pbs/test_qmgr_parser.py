@@ -1,3 +1,5 @@
+"""Reading qmgr's commands."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -10,9 +10,7 @@ from tests.support.near_misses import NEAR_MISSES
 from torsion.commands.pbs.formats import qstat_xml_json
 from torsion.model.job import Condition
 from torsion.model.settings import Queue, Server
-from torsion.pbs import (
-    qmgr_parser,
-)
+from torsion.pbs import qmgr_parser
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.environment import join_variables, split_variables
 from torsion.pbs.errors import PbsError
@@ -31,8 +29,8 @@ def test_dependencies_are_read_back_the_same(wanted):
 
 
 @given(st.dictionaries(st.from_regex(rb"[^=\0]+", fullmatch=True), st.binary()))
-def test_stored_variables_are_read_back_the_same(given):
-    wanted = {name: value.replace(b"\0", b"") for name, value in given.items()}
+def test_stored_variables_are_read_back_the_same(variables):
+    wanted = {name: value.replace(b"\0", b"") for name, value in variables.items()}
     assert split_variables(join_variables(wanted)) == wanted
 
 
@@ -52,13 +50,11 @@ def test_whatever_can_be_set_is_printed_so_as_to_be_read_back_the_same(setting, 
     copy = blank
     for attribute, items in qmgr_attributes.shown(record):
         for position, item in enumerate(items):
-            line = (
-                f"set queue q {attribute} {'+=' if position else '='} {qmgr_parser.quote(item)}\n"
-            )
+            operator = "+=" if position else "="
+            line = f"set queue q {attribute} {operator} {qmgr_parser.quote(item)}\n"
             ((_, command),) = qmgr_parser.split_commands(line)
-            copy = qmgr_attributes.assigned(
-                copy, *qmgr_parser.parse_command(command).assignments[0], ()
-            )
+            assignment = qmgr_parser.parse_command(command).assignments[0]
+            copy = qmgr_attributes.assigned(copy, *assignment, ())
     assert copy == record
 
 

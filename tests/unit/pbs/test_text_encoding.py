@@ -1,3 +1,5 @@
+"""Turning text with a byte-order mark into UTF-8."""
+
 import codecs
 
 import pytest

@@ -1,3 +1,5 @@
+"""Reading and writing sizes, durations and job ids, and escaping text."""
+
 from contextlib import suppress
 
 import pytest

@@ -83,7 +83,7 @@ def test_a_running_job_keeps_its_true_result():
     rig.submit("low")
     cut_short(rig, "jobs", "number = 0")
     rig.restart()
-    assert rig.states() == "R" and not rig.leaving
+    assert rig.states() == "R" and not rig.stopping
     rig.end(0, status=7)
     assert rig.store.job(0).outcome.exit_status == 7
 
@@ -125,7 +125,7 @@ def test_a_run_that_cannot_be_read_ends_as_lost_and_is_killed(array, is_missing)
     else:
         cut_short(rig, "runs", "number = 0 AND attempt = 1")
     rig.restart()
-    assert [(run.number, run.attempt) for run in rig.leaving] == [(0, 1)]
+    assert [(run.number, run.attempt) for run in rig.stopping] == [(0, 1)]
     if array:
         rig.end(0, 2)
     assert rig.states() == "CR"
@@ -229,8 +229,8 @@ def test_whatever_garbles_one_jobs_record_the_next_job_runs(table, number, noise
     rig.restart()
     assert len(rig.store.listed_jobs(0, 0, 9)) == 4
     rig.ask(Delete([], everything=True, all_users=True))
-    for run_id in rig.leaving.keys() - rig.cluster.runs.stopping.keys():
-        del rig.leaving[run_id]
-        del rig.held["n1"][run_id]
+    for run_id in rig.stopping.keys() - rig.cluster.runs.stopping.keys():
+        del rig.stopping[run_id]
+        del rig.node_runs["n1"][run_id]
     rig.settle()
     assert rig.states(rig.submit("low")) == "R" and len(rig.cluster.jobs) == 1

@@ -195,7 +195,9 @@ def test_a_reused_file_never_yields_the_records_of_its_earlier_run(journals, pat
 def test_a_restarted_server_remembers_that_a_run_began_when_its_node_does_not():
     rig = Rig([1])
     number = rig.submit("low", rerunnable=False)
-    rig.held["n1"].clear()
+    rig.node_runs["n1"].clear()
     rig.restart()
     job = rig.store.job(number)
-    assert (job.outcome.exit_status, job.attempts) == (exit_status.LOST, 1) and not rig.held["n1"]
+    assert (job.outcome.exit_status, job.attempts) == (exit_status.LOST, 1) and not rig.node_runs[
+        "n1"
+    ]

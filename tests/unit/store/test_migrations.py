@@ -8,7 +8,7 @@ from hashlib import sha256
 import pytest
 from msgspec import msgpack
 
-from tests.homes.stored import HOMES
+from tests.homes.stored import STATE_ARCHIVES
 from torsion.commands.torsion.backup import back_up
 from torsion.commands.torsion.restore import restore
 from torsion.commands.torsion.support.store_admin import choose_store
@@ -26,7 +26,7 @@ REPLACED = b"KEY=replaced by qalter\0"
 @pytest.fixture
 def old_store(tmp_path):
     """A store from release 0.1.0, with the remnants that a purge, qalter and pruning left there."""
-    with tarfile.open(HOMES[0]) as archive:
+    with tarfile.open(STATE_ARCHIVES[0]) as archive:
         for name in ("store.db", "store.db-wal"):
             member = archive.extractfile(f"var/spool/torsion/server_priv/{name}")
             (tmp_path / name).write_bytes(member.read())

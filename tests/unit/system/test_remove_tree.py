@@ -1,3 +1,5 @@
+"""Removing a directory tree, whatever its modes, links and depth."""
+
 import os
 import subprocess
 import sys

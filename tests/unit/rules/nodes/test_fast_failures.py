@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.workload import NOT_FOUND, PROLOGUE_ABORTS, Workload, on
+from tests.support.workload import NOT_FOUND, PROLOGUE_ABORTS, Workload, failing_on
 from torsion.model.run import Ending, RunEnd
 from torsion.protocol import requests
 from torsion.rules.explain import resource_reason
@@ -36,11 +36,11 @@ def submit_hundred(rig, form, user="ada"):
 @pytest.mark.parametrize("seconds", [0, 3, 1200])
 @pytest.mark.parametrize(("slots", "broken"), [(4, "n1"), (4, "n3"), (16, "n1"), (16, "n3")])
 def test_one_broken_node_in_three_costs_at_most_twenty_of_a_hundred(slots, broken, seconds, form):
-    rig = Workload([slots] * 3, seconds, on(broken, NOT_FOUND))
+    rig = Workload([slots] * 3, seconds, failing_on(broken, NOT_FOUND))
     submit_hundred(rig, form)
     rig.run(max(1, seconds / 8))
     assert rig.failed[broken] <= 20 and rig.succeeded.total() == 100 - rig.failed[broken]
-    assert rig.named() == ([broken] if rig.failed[broken] else [])
+    assert rig.faulty_nodes() == ([broken] if rig.failed[broken] else [])
     assert rig.in_service() == NODES
 
 
@@ -75,11 +75,11 @@ def run_parallel_array(sizes, request, seconds, broken, breaks_after=0):
         while rig.succeeded.total() >= breaks_after and (elements := elements_on_broken_nodes()):
             rig.end(array, min(elements), 255)
             lost += 1
-            named.update(rig.named())
+            named.update(rig.faulty_nodes())
         if len(broken) == len(sizes):
             assert lost == 100, "an element was held back"
         rig.advance(seconds / 4)
-        named.update(rig.named())
+        named.update(rig.faulty_nodes())
     assert len(rig.in_service()) == len(sizes)
     assert not any(series.probes for series in rig.cluster.series.by_key.values())
     return lost, named
@@ -134,7 +134,7 @@ def test_a_parallel_script_that_fails_everywhere_is_not_slowed_and_blames_no_nod
 
 
 def test_after_a_few_aborts_by_a_prologue_the_rest_go_elsewhere():
-    rig = Workload([4] * 3, 1, on("n1", PROLOGUE_ABORTS))
+    rig = Workload([4] * 3, 1, failing_on("n1", PROLOGUE_ABORTS))
     rig.submit("low", array="1-40")
     rig.run()
     assert rig.failed == {"n1": 5}
@@ -146,9 +146,9 @@ def test_a_node_that_breaks_in_the_middle_of_an_array_is_found():
     rig.submit("low", array="1-100")
     for _ in range(25):
         rig.advance(60)
-    rig.fault = on("n1", NOT_FOUND)
+    rig.fault = failing_on("n1", NOT_FOUND)
     rig.run(60)
-    assert rig.failed["n1"] <= 7 and rig.named() == ["n1"]
+    assert rig.failed["n1"] <= 7 and rig.faulty_nodes() == ["n1"]
 
 
 def test_several_broken_nodes_among_many_are_all_found():
@@ -156,11 +156,11 @@ def test_several_broken_nodes_among_many_are_all_found():
     rig = Workload([2] * 40, 30, lambda node, *_: NOT_FOUND if node in broken else None)
     rig.submit("low", array="1-300")
     rig.run(5)
-    assert set(rig.named()) == broken and max(rig.failed.values()) <= 5
+    assert set(rig.faulty_nodes()) == broken and max(rig.failed.values()) <= 5
 
 
 def test_the_node_is_named_for_a_day_and_the_waiting_job_says_why():
-    rig = Workload([4] * 3, 60, on("n2", NOT_FOUND))
+    rig = Workload([4] * 3, 60, failing_on("n2", NOT_FOUND))
     array = rig.submit("low", array="1-40")
     rig.advance(15)
     assert "n2 is left out for now, because ada's jobs fail at once there" in rig.reason(array)
@@ -213,7 +213,7 @@ def test_a_script_that_failed_everywhere_does_not_hide_a_broken_node_once_it_is_
     rig = Workload([4] * 3, 60, everywhere)
     submit_hundred(rig, "jobs")
     rig.advance(30)
-    rig.fault = on("n1", NOT_FOUND)
+    rig.fault = failing_on("n1", NOT_FOUND)
     submit_hundred(rig, "jobs")
     rig.run(10)
     assert rig.succeeded.total() >= 90
@@ -236,7 +236,7 @@ def test_chance_failures_on_healthy_nodes_do_not_hide_the_broken_one():
     rig = Workload([16] * 3, 60, fault)
     rig.submit("low", array="1-100")
     rig.run(5)
-    assert rig.failed["n1"] <= 20 and rig.named() == ["n1"]
+    assert rig.failed["n1"] <= 20 and rig.faulty_nodes() == ["n1"]
 
 
 def test_a_block_of_bad_inputs_leaves_no_node_blamed():
@@ -247,7 +247,7 @@ def test_a_block_of_bad_inputs_leaves_no_node_blamed():
 
 
 def test_a_job_that_needs_the_excluded_node_gets_it():
-    rig = Workload([4] * 3, 60, on("n1", NOT_FOUND))
+    rig = Workload([4] * 3, 60, failing_on("n1", NOT_FOUND))
     rig.submit("low", array="1-20")
     rig.run(10)
     rig.fault = lambda *_: None
@@ -260,7 +260,7 @@ def test_a_job_that_needs_the_excluded_node_gets_it():
 
 
 def test_one_users_failures_exclude_no_other_user():
-    rig = Workload([4] * 3, 60, on("n1", NOT_FOUND, users={"ada"}))
+    rig = Workload([4] * 3, 60, failing_on("n1", NOT_FOUND, users={"ada"}))
     for _ in range(4):
         rig.submit("low", array="1-20")
         rig.run(10)
@@ -275,7 +275,7 @@ def run_arrays(rig, *users):
 
 
 def test_a_node_that_fails_several_users_is_withdrawn_for_a_while():
-    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND))
+    rig = Workload([4] * 3, 20, failing_on("n1", NOT_FOUND))
     run_arrays(rig, "ada", "bob")
     assert rig.in_service() == NODES
     run_arrays(rig, "cyd")
@@ -290,13 +290,13 @@ def test_a_node_that_fails_several_users_is_withdrawn_for_a_while():
 
 
 def test_a_node_is_not_withdrawn_while_it_works_for_another_user():
-    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND, users={"ada", "bob", "cyd"}))
+    rig = Workload([4] * 3, 20, failing_on("n1", NOT_FOUND, users={"ada", "bob", "cyd"}))
     run_arrays(rig, "ada", "bob", "dan", "cyd")
     assert rig.in_service() == NODES
 
 
 def test_a_repaired_node_gets_the_array_back_by_itself():
-    rig = Workload([4] * 3, 600, on("n1", NOT_FOUND))
+    rig = Workload([4] * 3, 600, failing_on("n1", NOT_FOUND))
     rig.submit("low", array="1-100")
     rig.advance(15)
     rig.fault = lambda *_: None
@@ -317,7 +317,7 @@ def test_a_repaired_node_gets_the_array_back_by_itself():
     ],
 )
 def test_kills_for_memory_are_no_evidence(end):
-    rig = Workload([4] * 3, 20, on("n1", end))
+    rig = Workload([4] * 3, 20, failing_on("n1", end))
     rig.submit("low", array="1-30", rerunnable=False)
     rig.run(10)
     assert rig.failed["n1"] == 22 and not rig.findings()
@@ -327,13 +327,13 @@ def test_runs_from_before_a_restart_of_the_server_are_evidence():
     rig = Workload([4] * 3, 600)
     array = rig.submit("low", array="1-100")
     rig.restart()
-    rig.fault = on("n1", NOT_FOUND)
+    rig.fault = failing_on("n1", NOT_FOUND)
     rig.end(array, 1, 127)
     assert rig.failed["n1"] <= 4
 
 
 def test_a_restarted_server_still_names_the_node():
-    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND))
+    rig = Workload([4] * 3, 20, failing_on("n1", NOT_FOUND))
     run_arrays(rig, "ada")
     rig.restart()
     assert [finding.subject for finding in rig.findings()] == ["n1"]
@@ -343,7 +343,7 @@ def test_a_restarted_server_still_names_the_node():
 
 
 def test_an_operator_ends_the_withdrawal_and_the_exclusions_of_a_repaired_node():
-    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND))
+    rig = Workload([4] * 3, 20, failing_on("n1", NOT_FOUND))
     run_arrays(rig, "ada", "bob", "cyd")
     rig.fault = lambda *_: None
     rig.ask(requests.Manage("set", "node", ["n1"], [("state", "=", "free")]))
@@ -352,10 +352,10 @@ def test_an_operator_ends_the_withdrawal_and_the_exclusions_of_a_repaired_node()
 
 
 def test_a_deleted_node_leaves_no_exclusion_behind():
-    rig = Workload([4] * 3, 20, on("n1", NOT_FOUND))
+    rig = Workload([4] * 3, 20, failing_on("n1", NOT_FOUND))
     run_arrays(rig, "ada")
     node_state.remove(rig.cluster, rig.cluster.nodes["n1"])
-    del rig.held["n1"]
+    del rig.node_runs["n1"]
     rig.wait(1)
     cluster = rig.cluster
     assert not (cluster.scheduler.exclusions.by_user or cluster.series.failing or rig.findings())

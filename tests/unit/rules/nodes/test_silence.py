@@ -41,7 +41,7 @@ class Site(Rig):
         """Says hello on a new connection, even if the node is cut off."""
         number, node = self._names.index(name), self.cluster.nodes[name]
         self.engine.apply(NodeDisconnected(number, name), self.now)
-        super()._say(
+        super().send_from_node(
             name, node_messages.Hello(PROTOCOL_VERSION, name, "boot", 1, node.record.hardware)
         )
 
@@ -61,9 +61,9 @@ class Site(Rig):
         found = health_findings.general_findings(self.cluster, ADMIN)
         return [finding for finding in found if finding.subject == subject]
 
-    def _say(self, name, message):
+    def send_from_node(self, name, message):
         if name not in self.cut:
-            super()._say(name, message)
+            super().send_from_node(name, message)
 
     def _handle_order(self, name, order):
         return name not in self.cut and super()._handle_order(name, order)
@@ -272,7 +272,7 @@ def test_a_preemptor_does_not_wait_for_a_victim_whose_node_has_died(preempt_poli
     assert site.states(first, second) == "ER"
     site.cut_off(*site.nodes_of(first))
     site.run_for(30)
-    site.leave(second)
+    site.finish_stopping(second)
     assert site.states(urgent) == "R"
 
 
@@ -296,7 +296,7 @@ def test_the_order_to_stop_a_disowned_run_says_whether_the_job_is_requeued(rerun
     site.cut_off("n2")
     site.run_for(920)
     assert site.states(job) == state
-    (order,) = site.leaving.values()
+    (order,) = site.stopping.values()
     assert order.requeues == rerunnable
 
 

@@ -103,7 +103,7 @@ def test_jitter_causes_no_scheduling_and_hides_free_memory_only_briefly():
     memory_version = capacity.memory_version
     for megabytes in (5, 19, 1, 12):
         load = node_messages.NodeLoad(unreserved_bytes=4 * GB + megabytes * MB)
-        rig._say("n1", node_messages.Report(0, rig.now.uptime, load, []))
+        rig.send_from_node("n1", node_messages.Report(0, rig.now.uptime, load, []))
         assert not (rig.cluster.needs_scheduling or capacity.memory_version != memory_version)
     assert (capacity.epoch, capacity.gains, capacity.nodes["n1"].version) == before
     report(rig, n1=4)

@@ -46,7 +46,7 @@ def test_a_rerunnable_job_is_requeued_once_if_its_node_runs_out_of_memory(rerunn
 
     orders = []
     rig = Rig([2])
-    rig.sudden_end = kill_at_once
+    rig.immediate_end = kill_at_once
     plain = rig.submit("low", rerunnable=rerunnable)
     assert [order.requeue_on_oom for order in orders] == [True, False][-starts:]
     array = rig.submit("low", rerunnable=rerunnable, array="0-2")

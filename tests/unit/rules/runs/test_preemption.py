@@ -151,11 +151,11 @@ def test_what_is_freed_is_kept_for_the_preemptor_even_across_a_restart():
     for _ in range(3):
         rig.submit("low", ppn(2, "walltime=100"))
     rig.submit("high", ppn(4))
-    rig.leave(0)
+    rig.finish_stopping(0)
     rig.submit("mid", "walltime=1")
     rig.restart()
     assert rig.states() == "QEQQQ"
-    rig.leave(1)
+    rig.finish_stopping(1)
     assert rig.states() == "QQQRQ"
 
 
@@ -203,13 +203,13 @@ def test_a_deleted_preemptor_frees_its_place_and_a_victim_keeps_its_own_status()
     rig.submit("low")
     rig.submit("high", ppn(2))
     rig.end(0, status=3)
-    rig.leave(1)
+    rig.finish_stopping(1)
     assert rig.states() == "CQR" and rig.store.job(0).outcome.exit_status == 3
     rig.end(2)
     rig.submit("low")
     rig.wait(10)
     rig.submit("high", ppn(2))
-    rig.leave(1)
+    rig.finish_stopping(1)
     rig.ask(requests.Delete(["4"]))
     assert rig.states(1, 3) == "RE"
 

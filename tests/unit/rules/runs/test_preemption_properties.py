@@ -47,7 +47,9 @@ class Scene:
         if action < 0.5 or run is None:
             self.submit()
         elif action < 0.65:
-            rig.leave(*(run_id.number for run_id in rig.leaving if random.random() < 0.7))
+            rig.finish_stopping(
+                *(run_id.number for run_id in rig.stopping if random.random() < 0.7)
+            )
         elif action < 0.8:
             rig.wait(random.choice((1, 7, 40)))
         elif action < 0.82:
@@ -95,7 +97,9 @@ class Scene:
             licences += len(cluster.jobs[run.number].request_group.request.generic)
             for allocation in run.allocations:
                 node = allocation.node
-                slots = range(self.rig.sizes[node][0]) if allocation.exclusive else allocation.slots
+                slots = (
+                    range(self.rig.sizes[node].slots) if allocation.exclusive else allocation.slots
+                )
                 if not run.suspension:
                     held.update((node, "slot", slot) for slot in slots)
                 held.update((node, "GPU", gpu) for gpu in allocation.gpus)
@@ -135,7 +139,9 @@ class Scene:
             licences -= len(cluster.jobs[live.record.number].request_group.request.generic)
             for allocation in live.record.allocations:
                 node = allocation.node
-                slots = self.rig.sizes[node][0] if allocation.exclusive else len(allocation.slots)
+                slots = (
+                    self.rig.sizes[node].slots if allocation.exclusive else len(allocation.slots)
+                )
                 if not preempt_policy and not live.record.suspension:
                     free[node][0] -= slots
                 free[node][1] -= allocation.memory_bytes

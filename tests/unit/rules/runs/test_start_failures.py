@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.workload import NO_HOME, PROLOGUE_FAILS, Workload, on
+from tests.support.workload import NO_HOME, PROLOGUE_FAILS, Workload, failing_on
 
 NODES = ["n1", "n2", "n3"]
 
@@ -18,21 +18,21 @@ def deferrals(rig):
 
 @pytest.mark.parametrize("end", [NO_HOME, PROLOGUE_FAILS])
 def test_every_element_runs_elsewhere_and_the_node_is_named(end):
-    rig = Workload([4] * 3, 10, on("n1", end))
+    rig = Workload([4] * 3, 10, failing_on("n1", end))
     rig.submit("low", array="1-100")
     assert rig.run() == 130
     assert rig.succeeded.total() == 100 and rig.in_service() == NODES
     (finding,) = rig.findings()
     assert (finding.serious, finding.subject) == (True, "n1") and end.note in finding.cause
     rig.wait(23 * 3600)
-    assert rig.named() == ["n1"]
+    assert rig.faulty_nodes() == ["n1"]
     rig.wait(2 * 3600)
-    assert not (rig.named() or rig.cluster.scheduler.exclusions.by_user)
+    assert not (rig.faulty_nodes() or rig.cluster.scheduler.exclusions.by_user)
 
 
 @pytest.mark.parametrize("end", [NO_HOME, PROLOGUE_FAILS])
 def test_one_users_failed_starts_keep_nobody_else_from_the_node(end):
-    rig = Workload([4], 1, on("n1", end, users={"ada"}))
+    rig = Workload([4], 1, failing_on("n1", end, users={"ada"}))
     stuck = [rig.submit("low") for _ in range(5)]
     for _ in range(100):
         assert rig.states(rig.submit("low", user="bob")) == "R"
@@ -41,7 +41,7 @@ def test_one_users_failed_starts_keep_nobody_else_from_the_node(end):
 
 
 def test_a_node_on_which_several_users_cannot_start_backs_off():
-    rig = Workload([4] * 3, 100, on("n1", NO_HOME))
+    rig = Workload([4] * 3, 100, failing_on("n1", NO_HOME))
     for user in ("ada", "bob"):
         rig.submit("low", user=user)
     assert rig.in_service() == NODES
@@ -51,7 +51,7 @@ def test_a_node_on_which_several_users_cannot_start_backs_off():
 
 def test_a_node_that_has_started_another_users_job_does_not_back_off():
     barred = ("ada", "bob", "cyd")
-    rig = Workload([4], 1, on("n1", NO_HOME, users=barred))
+    rig = Workload([4], 1, failing_on("n1", NO_HOME, users=barred))
     for user in (*barred, "dan"):
         rig.submit("low", user=user)
     pass_time(rig, 3)
@@ -72,7 +72,7 @@ def test_several_jobs_that_cannot_start_do_not_keep_a_good_one_from_the_node():
 
 
 def test_a_broken_node_defers_nobody():
-    rig = Workload([1], 1, on("n1", PROLOGUE_FAILS))
+    rig = Workload([1], 1, failing_on("n1", PROLOGUE_FAILS))
     for _ in range(5):
         rig.submit("low")
     pass_time(rig, 500)
@@ -86,7 +86,7 @@ def test_a_job_that_no_node_can_start_says_why_and_holds_up_no_other():
         assert rig.states(rig.submit("low")) == "R"
         rig.advance(1)
     assert "deferred" in rig.reason(failing) and NO_HOME.note in rig.reason(failing)
-    assert not rig.named()
+    assert not rig.faulty_nodes()
 
 
 def test_a_job_gets_past_more_broken_nodes_than_it_takes_to_defer_it():

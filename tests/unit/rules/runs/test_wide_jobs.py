@@ -134,9 +134,11 @@ def test_a_restarted_server_knows_which_nodes_are_done_and_what_they_used():
         for name in stage:
             job.say(name, end=STOPPED)
         for name in (job.first, *job.sisters[job.sisters.index(stage[-1]) + 1 :]):
-            job.rig.held[name] = {job.run_id: node_messages.RunStatus(job.run_id, 1, stopping=True)}
+            job.rig.node_runs[name] = {
+                job.run_id: node_messages.RunStatus(job.run_id, 1, stopping=True)
+            }
         for name in stage:
-            job.rig.held[name] = {}
+            job.rig.node_runs[name] = {}
         job.rig.restart()
     parts = job.rig.cluster.live_run(0, None).parts.values()
     assert {part.node.record.name for part in parts} == {job.first, job.sisters[4]}
