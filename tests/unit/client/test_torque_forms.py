@@ -32,7 +32,7 @@ REQUESTS = [
     ("-l nodes=1:gpus=1:SHARED:reseterr", {"chunks": (Chunk(gpus=1),)}),
     ("-l nodes=1:ppn=1,gpus=4:shared", {"chunks": (Chunk(gpus=4),)}),
     ("-l gpus=1:exclusive_process:tesla", {"chunks": (Chunk(gpus=1, names=("tesla",)),)}),
-    ("-l gres=gpus:2:shared", {"gpus": 2, "counted": ()}),
+    ("-l gres=gpus:2:shared", {"gpus": 2, "generic": ()}),
     ("-l procs=1,gpus=1", {"gpus": 1, "slots": 1}),
     ("-l select=1:ncpus=1:old=False", {"avoided": ("old",)}),
     ("-l select=1:old=f:k20=No:arch=linux", {"avoided": ("old", "k20"), "among": ()}),
@@ -60,7 +60,7 @@ REQUESTS = [
     ("-l nodes=2,nodeset=ANYOF:FEATURE:a:b", {"among": (("a", "b"),)}),
     ("-l nodes=2 -W x=nmatchpolicy:EXACTNODE", {"spread": True}),
     ("-W x=FLAGS:ADVRES:course,DEDICATEDNODE", {"exclusive": True}),
-    ("-W x=GRES:a@2:b -W x=GRES:c", {"counted": (("a", 2), ("b", 1), ("c", 1))}),
+    ("-W x=GRES:a@2:b -W x=GRES:c", {"generic": (("a", 2), ("b", 1), ("c", 1))}),
 ]
 
 
