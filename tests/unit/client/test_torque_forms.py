@@ -32,7 +32,7 @@ REQUESTS = [
     ("-l nodes=1:gpus=1:SHARED:reseterr", {"chunks": (Chunk(gpus=1),)}),
     ("-l nodes=1:ppn=1,gpus=4:shared", {"chunks": (Chunk(gpus=4),)}),
     ("-l gpus=1:exclusive_process:tesla", {"chunks": (Chunk(gpus=1, names=("tesla",)),)}),
-    ("-l gres=gpus:2:shared", {"gpus": 2, "counted": ()}),
+    ("-l gres=gpus:2:shared", {"gpus": 2, "generic": ()}),
     ("-l procs=1,gpus=1", {"gpus": 1, "slots": 1}),
     ("-l select=1:ncpus=1:old=False", {"avoided": ("old",)}),
     ("-l select=1:old=f:k20=No:arch=linux", {"avoided": ("old", "k20"), "among": ()}),
@@ -60,7 +60,7 @@ REQUESTS = [
     ("-l nodes=2,nodeset=ANYOF:FEATURE:a:b", {"among": (("a", "b"),)}),
     ("-l nodes=2 -W x=nmatchpolicy:EXACTNODE", {"spread": True}),
     ("-W x=FLAGS:ADVRES:course,DEDICATEDNODE", {"exclusive": True}),
-    ("-W x=GRES:a@2:b -W x=GRES:c", {"counted": (("a", 2), ("b", 1), ("c", 1))}),
+    ("-W x=GRES:a@2:b -W x=GRES:c", {"generic": (("a", 2), ("b", 1), ("c", 1))}),
 ]
 
 
@@ -108,9 +108,15 @@ FIELDS = [
     ("-W Job_Name=fit,Priority=5", "priority", 5),
     ("-W job_array_request=1-4", "array", "1-4"),
     ("-W x=depend:afterok:7", "depend", "afterok:7"),
-    *((f"-W umask={text}", "umask", 0o077) for text in ("077", "77", "63")),
-    *((f"-W umask={text}", "umask", 0o027) for text in ("0027", "27", "23")),
-    *((f"-W umask={text}", "umask", 0o022) for text in ("022", "22", "18")),
+    ("-W umask=077", "umask", 0o077),
+    ("-W umask=77", "umask", 0o077),
+    ("-W umask=63", "umask", 0o077),
+    ("-W umask=0027", "umask", 0o027),
+    ("-W umask=27", "umask", 0o027),
+    ("-W umask=23", "umask", 0o027),
+    ("-W umask=022", "umask", 0o022),
+    ("-W umask=22", "umask", 0o022),
+    ("-W umask=18", "umask", 0o022),
 ]
 
 
