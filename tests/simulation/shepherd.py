@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, RunEnd
 from torsion.node import effects, events, state_machine
-from torsion.node.monitor.job_limits import RunLimits, limits_of
+from torsion.node.monitor.memory_and_cpu_limits import RunLimits, limits_of
 from torsion.pbs import exit_status
 from torsion.protocol.node_messages import Launch, SetSuspension, Start, TakeCheckpoint
 

@@ -14,7 +14,7 @@ from torsion.server.queries import (
     list_jobs,
     scheduler_status,
     search_jobs,
-    show_config,
+    server_queue_node_attributes,
 )
 
 CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
@@ -61,5 +61,5 @@ class RigSession:
             case requests.GetSchedulerStatus():
                 return scheduler_status.get_scheduler_status(engine.cluster, CALLER, request)
             case requests.GetAttributes():
-                return show_config.get_attributes(engine, request, now)
+                return server_queue_node_attributes.get_attributes(engine, request, now)
         raise NotImplementedError(request)

@@ -28,7 +28,9 @@ def check_ownership(state_dir: StateDirectory) -> None:
         )
     if owner and os.stat(state_dir.host_file).st_uid != os.geteuid():
         if state_dir.roles():
-            raise PbsError(1, f"only the owner of {state_dir.path} may manage its daemons and store")
+            raise PbsError(
+                1, f"only the owner of {state_dir.path} may manage its daemons and store"
+            )
         remedy = "set TORSION_HOME to a directory of your own"
         raise PbsError(1, f"{state_dir.path} holds another user's personal cluster", remedy)
 

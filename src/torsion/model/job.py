@@ -145,7 +145,7 @@ class PlainOptions(Struct, kw_only=True):
 
     The PBS messages and the typed requests both inherit these fields. Each goes into the field of
     the same name in `JobSpec`, `RequestGroup` or `Job`. A `str` must be one word, and `bytes` must
-    be an absolute path. Each also needs a row in `torsion.pbs.job_options`.
+    be an absolute path. Each also needs a row in `torsion.pbs.qsub_option_table`.
     """
 
     shell: bytes | None = None

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from torsion.model.checkpoint import PendingDeletion
 from torsion.model.run import Image, RunEnd, RunId, Usage
-from torsion.node.monitor.job_limits import RunLimits
+from torsion.node.monitor.memory_and_cpu_limits import RunLimits
 from torsion.protocol.node_messages import NodeLoad, ToNode
 
 

@@ -26,8 +26,8 @@ from torsion.node.launch.unpack_start_order import StartUnpacker
 from torsion.node.momctl.handler import MomctlHandler
 from torsion.node.momctl.report import ConnectionState
 from torsion.node.monitor import find_survivors
+from torsion.node.monitor.deliver_spooled_output import OutputDeliverer
 from torsion.node.monitor.image_cleanup import ImageCleaner
-from torsion.node.monitor.output_delivery import OutputDeliverer
 from torsion.node.monitor.process_usage import UsageSampler
 from torsion.node.monitor.supervisor import Supervisor
 from torsion.node.server_dialer import ServerDialer

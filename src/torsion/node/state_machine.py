@@ -31,7 +31,7 @@ from torsion.node.events import (
     UsageSampled,
     WalltimeChanged,
 )
-from torsion.node.monitor.job_limits import RunLimits, find_exceeded_limit, limits_of
+from torsion.node.monitor.memory_and_cpu_limits import RunLimits, find_exceeded_limit, limits_of
 from torsion.pbs import exit_status
 from torsion.pbs.units import format_size
 from torsion.protocol import node_messages

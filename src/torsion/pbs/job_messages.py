@@ -24,7 +24,7 @@ from torsion.model.job_request import (
     SubmitRequest,
 )
 from torsion.model.settings import Server
-from torsion.pbs import checkpoint_spec, errors, job_options, moab_extensions, resources
+from torsion.pbs import checkpoint_spec, errors, moab_extensions, qsub_option_table, resources
 from torsion.pbs.array_spec import parse_array, parse_limit
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.escaping import one_line
@@ -36,7 +36,7 @@ Value = TypeVar("Value")
 # By key of the `alter` message. Each resource is a field of its own.
 _ALTERED_FIELDS = {
     option.sent_as: option.field
-    for option in job_options.OPTIONS
+    for option in qsub_option_table.OPTIONS
     if not option.local and option.field != "resources"
 }
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from torsion.model.job_refusal import RESOURCE_PREFIX, JobRefused, JobWarning, Reason
-from torsion.pbs import errors, job_options
+from torsion.pbs import errors, qsub_option_table
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
 
@@ -94,9 +94,9 @@ def as_error(refusal: JobRefused, resource_list: str = "Resource_List") -> PbsEr
     """Returns what TORQUE would say. `resource_list` is the attribute that a resource is in."""
     wording = _WORDINGS[refusal.reason]
     values = {**refusal.facts, "cause": _cause_of(refusal), "resource_list": resource_list}
-    if option := job_options.BY_FIELD.get(refusal.field.partition(".")[0]):
+    if option := qsub_option_table.BY_FIELD.get(refusal.field.partition(".")[0]):
         values["flag"] = option.flag
-        values["attribute"] = job_options.attribute_of(refusal.field)
+        values["attribute"] = qsub_option_table.attribute_of(refusal.field)
     code, text = wording.kind
     text = text.format_map(values)
     if wording.detail:
@@ -120,7 +120,7 @@ def as_warning(warning: JobWarning) -> str:
     if warning.field.startswith(RESOURCE_PREFIX):
         option = f"-l {warning.field.removeprefix(RESOURCE_PREFIX)}"
     else:
-        option = f"-{job_options.BY_FIELD[warning.field].flag}"
+        option = f"-{qsub_option_table.BY_FIELD[warning.field].flag}"
     return warning.text.replace("{field}", option, 1)
 
 

@@ -6,8 +6,8 @@ from msgspec import structs
 
 from torsion.model.job import Job, JobSpec, Staging
 from torsion.model.resource_request import RequestGroup
-from torsion.pbs import job_options
-from torsion.pbs.job_options import Option
+from torsion.pbs import qsub_option_table
+from torsion.pbs.qsub_option_table import Option
 
 _DEFAULTS = {
     field.name: field.default
@@ -71,9 +71,9 @@ _SPECIAL_VALUES: dict[str, Callable[[JobSpec], list[bytes]]] = {
 }
 _SHOWN = [
     option
-    for option in job_options.OPTIONS
-    if option is job_options.BY_FIELD[option.field]
-    and job_options.QSUB in option.commands
+    for option in qsub_option_table.OPTIONS
+    if option is qsub_option_table.BY_FIELD[option.field]
+    and qsub_option_table.QSUB in option.commands
     and option.shown_to_filter
     and not option.local
 ]

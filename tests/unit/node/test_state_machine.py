@@ -5,7 +5,7 @@ import pytest
 from torsion.model.run import Allocation, RunId
 from torsion.model.settings import Hardware, LoginShell
 from torsion.node import effects, events, state_machine
-from torsion.node.monitor.job_limits import RunLimits
+from torsion.node.monitor.memory_and_cpu_limits import RunLimits
 from torsion.protocol import node_messages
 
 RUN = RunId("a1", 0, 1)

@@ -30,7 +30,12 @@ from torsion.scheduler.placement.node_resources import ClusterResources
 from torsion.scheduler.reservations.access import ReservationIndex, admits
 from torsion.scheduler.running_job import RunningJob
 from torsion.scheduler.scheduler import Scheduler
-from torsion.server.queries import cluster_summary, job_counts, scheduler_status, show_config
+from torsion.server.queries import (
+    cluster_summary,
+    job_counts,
+    scheduler_status,
+    server_queue_node_attributes,
+)
 
 ADA = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
 # More request groups than a change of settings reaches at once.
@@ -314,7 +319,9 @@ def with_queues(count):
 
 def describe(rig, kind, **fields):
     return finish(
-        show_config.get_attributes(rig.engine, GetAttributes(kind, **fields), rig.now.wall)
+        server_queue_node_attributes.get_attributes(
+            rig.engine, GetAttributes(kind, **fields), rig.now.wall
+        )
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
-from torsion.client.submit.qsub_options import QSUB, UNSUPPORTED, QsubOptions
+from torsion.client.submit.read_qsub_options import QSUB, UNSUPPORTED, QsubOptions
 from torsion.client.submit.submit_message import SubmitDraft
 from torsion.client.submit.user_context import UserContext
-from torsion.pbs import errors, input_limits, job_options
+from torsion.pbs import errors, input_limits, qsub_option_table
 from torsion.pbs.directives import clean_script
 from torsion.pbs.getopt import parse_options
 
@@ -50,7 +50,7 @@ class JobFields(TypedDict, total=False):
     options: list[str]
 
 
-_LETTER_BY_FIELD = {row.api_field: row.letter for row in job_options.OPTIONS if row.api_field}
+_LETTER_BY_FIELD = {row.api_field: row.letter for row in qsub_option_table.OPTIONS if row.api_field}
 _FIELDS_WITH_FLAGS = [field for field in JobRequest.__struct_fields__ if field in _LETTER_BY_FIELD]
 _FIELD_TYPES = (
     ("script", str, "the script's text"),
@@ -142,7 +142,7 @@ class MessageBuilder:
         if stray:
             raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
         for letter, _ in flags:
-            if job_options.API not in QSUB.flags[letter].commands:
+            if qsub_option_table.API not in QSUB.flags[letter].commands:
                 raise errors.UsageError(f"-{letter} works only with qsub")
         draft = SubmitDraft(script, "STDIN", flags, words, QSUB.prefixes, warnings, user=self._user)
         options, message = draft.request(self._submit_filter)

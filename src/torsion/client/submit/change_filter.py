@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from torsion.client.session import Session
-from torsion.client.submit.qsub_options import QSUB
+from torsion.client.submit.read_qsub_options import QSUB
 from torsion.client.submit.submit_filter import as_directives, run_filter
 from torsion.pbs.directives import find_directives
 from torsion.pbs.errors import PbsError

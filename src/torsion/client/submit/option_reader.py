@@ -10,10 +10,10 @@ import os
 from torsion.client.submit import option_values as values
 from torsion.client.submit.paths import PathResolver
 from torsion.client.submit.user_context import UserContext
-from torsion.pbs import errors, job_options
+from torsion.pbs import errors, qsub_option_table
 from torsion.pbs.errors import illegal
 from torsion.pbs.getopt import split_list
-from torsion.pbs.job_options import BY_FIELD, Option
+from torsion.pbs.qsub_option_table import BY_FIELD, Option
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class OptionReader:
         return fields
 
     def unknown_attribute(self, name: str) -> errors.PbsError:
-        cause = f"-W {name} is not {job_options.SUGGESTED_W_NAMES}"
+        cause = f"-W {name} is not {qsub_option_table.SUGGESTED_W_NAMES}"
         return errors.refusal(errors.UNKNOWN_ATTRIBUTE, cause)
 
     def read_switch(self, option: Option, text: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from torsion.client.submit.option_values import as_typed
-from torsion.client.submit.qsub_options import (
+from torsion.client.submit.read_qsub_options import (
     QSUB,
     UNSUPPORTED,
     QsubOptions,

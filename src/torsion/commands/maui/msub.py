@@ -1,9 +1,9 @@
 """msub: Moab's qsub. Everything that it does differently from qsub is decided here."""
 
-from torsion.client.submit.qsub_options import QSUB, UNSUPPORTED, QsubVariant
+from torsion.client.submit.read_qsub_options import QSUB, UNSUPPORTED, QsubVariant
 from torsion.commands.common.command import Command
 from torsion.commands.pbs import qsub
-from torsion.pbs.job_options import Option
+from torsion.pbs.qsub_option_table import Option
 
 _OWN_FLAGS = {
     "d": QSUB.flags["d"].with_help("start the job in DIR"),

@@ -6,8 +6,8 @@ from itertools import chain
 from torsion.client.session import Session
 from torsion.client.submit.option_values import plain_text
 from torsion.commands.common.command import Command
+from torsion.commands.pbs.fetch_nodes import fetch_nodes
 from torsion.commands.pbs.formats import qstat_xml_json
-from torsion.commands.pbs.node_listing import fetch_nodes
 from torsion.pbs.errors import PbsError
 
 COMMAND = Command(

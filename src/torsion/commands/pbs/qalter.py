@@ -1,17 +1,17 @@
 """qalter: change jobs' attributes."""
 
-from torsion.client.submit.qalter_options import FLAGS, QalterOptions
+from torsion.client.submit.read_qalter_options import FLAGS, QalterOptions
 from torsion.commands.common.command import Command
 from torsion.commands.pbs.job_changes import change_jobs_through_filter
-from torsion.pbs import job_options
+from torsion.pbs import qsub_option_table
 
 COMMAND = Command(
     "qalter",
     "JOB...",
     "Changes jobs. Of one that is running, only its walltime, name, holds, priority, mail and\n"
     "rerun settings. -W depend= replaces all of a job's dependencies.",
-    job_options.for_getopt(FLAGS),
-    job_options.UNSUPPORTED[job_options.QALTER],
+    qsub_option_table.for_getopt(FLAGS),
+    qsub_option_table.UNSUPPORTED[qsub_option_table.QALTER],
 )
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from torsion.client.session import Session, Unreachable
 from torsion.client.submit.option_values import as_typed
 from torsion.commands.common.command import Command, say
-from torsion.commands.pbs.node_listing import fetch_nodes
+from torsion.commands.pbs.fetch_nodes import fetch_nodes
 from torsion.pbs import qmgr_parser
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.errors import NODE_EXISTS, QUEUE_EXISTS, PbsError, UsageError

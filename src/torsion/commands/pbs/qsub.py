@@ -1,4 +1,4 @@
-"""qsub: submit a job. Its flags are defined in `torsion.pbs.job_options`."""
+"""qsub: submit a job. Its flags are defined in `torsion.pbs.qsub_option_table`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import sys
 
 from torsion.client.session import Session, Unreachable
-from torsion.client.submit.qsub_options import QSUB, UNSUPPORTED, QsubOptions, QsubVariant
+from torsion.client.submit.read_qsub_options import QSUB, UNSUPPORTED, QsubOptions, QsubVariant
 from torsion.client.submit.submit_message import (
     SubmitDraft,
     default_name,

@@ -1,7 +1,6 @@
-"""The variables and files that tell a job, its MPI library and CUDA what the job has been given.
+"""The variables that tell a job, its MPI library and CUDA what the job has been given.
 
-The files include the node file. TORQUE's own variables, whose names start with PBS_, are in
-`torsion.pbs.job_variables`.
+TORQUE's own variables, whose names start with PBS_, are in `torsion.pbs.job_variables`.
 """
 
 import os
@@ -18,7 +17,6 @@ from torsion.state_directory import host_name
 
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 _INHERITED_FROM_DAEMON = (b"LANG", b"TZ")
-_MPI_HOSTFILE_SUFFIX = b"mpi"
 
 
 def default_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes, bytes]:
@@ -58,30 +56,6 @@ def for_gpus(order: Start, submitted: dict[bytes, bytes], host: HostInfo) -> dic
         return {}
     # Without this order, CUDA would number the GPUs by speed, and nvidia-smi by bus.
     return marked({b"CUDA_VISIBLE_DEVICES": devices, b"CUDA_DEVICE_ORDER": b"PCI_BUS_ID"})
-
-
-def node_files(allocations: tuple[Allocation, ...]) -> dict[bytes, bytes]:
-    """Returns the contents of the node file, the GPU file and Open MPI's host file.
-
-    A file's key is what its name adds to the name of the node file.
-    """
-    node_lines = [f"{share.node}\n" * share.ranks for share in allocations]
-    files = {b"": "".join(node_lines).encode()}
-    gpu_lines = [f"{share.node}-gpu{gpu}\n" for share in allocations for gpu in share.gpus]
-    if gpu_lines:
-        files[job_variables.GPU_FILE_SUFFIX] = "".join(gpu_lines).encode()
-    if len(allocations) > 1:
-        mpi_lines = [f"{share.node} slots={share.ranks}\n" for share in allocations if share.ranks]
-        files[_MPI_HOSTFILE_SUFFIX] = "".join(mpi_lines).encode()
-    return files
-
-
-def hostfile_variables(node_file: bytes, files: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """Returns the variables that lead Open MPI to its host file, if that is among the files."""
-    if _MPI_HOSTFILE_SUFFIX not in files:
-        return {}
-    path = node_file + _MPI_HOSTFILE_SUFFIX
-    return {b"OMPI_MCA_orte_default_hostfile": path, b"PRTE_MCA_prte_default_hostfile": path}
 
 
 def _visible_gpus(order: Start, submitted: bytes | None, host: HostInfo) -> bytes | None:

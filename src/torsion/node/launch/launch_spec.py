@@ -11,9 +11,9 @@ from torsion.model.resource_request import Mechanism, ProcessLimits
 from torsion.model.run import Image, RunPaths
 from torsion.model.settings import LoginShell
 from torsion.node.host_info import HostInfo
-from torsion.node.launch import job_environment
+from torsion.node.launch import job_environment, node_file
 from torsion.node.launch.find_hooks import find_hooks
-from torsion.node.monitor.job_limits import limits_of
+from torsion.node.monitor.memory_and_cpu_limits import limits_of
 from torsion.pbs import job_variables, output_paths, signals, spool
 from torsion.pbs.environment import RESTART_VARIABLE, split_variables
 from torsion.pbs.ids import format_id
@@ -79,7 +79,7 @@ class LaunchSpecBuilder:
         naming = output_paths.naming_variables(
             job.user, job.name, job_id, element, order.queue, allocation.node
         )
-        node_files = job_environment.node_files(order.allocations)
+        node_files = node_file.contents(order.allocations)
         paths = self._new_paths(order)
         scratch_directory = b""
         if self.spec.checkpoint_method:
@@ -201,7 +201,7 @@ class LaunchSpecBuilder:
             variables[RESTART_VARIABLE] = b"%d" % (order.start_count - 1)
         if self.spec.checkpoint_method:
             variables[FINISHED_VARIABLE] = paths.tmpdir + b"/.finished"
-        variables |= job_environment.hostfile_variables(paths.node_file, node_files)
+        variables |= node_file.hostfile_variables(paths.node_file, node_files)
         variables |= job_environment.for_gpus(order, self._submitted, self._host)
         return variables
 

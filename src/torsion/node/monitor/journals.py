@@ -19,7 +19,7 @@ import msgspec
 
 from torsion.daemon.clock import boot_id
 from torsion.model.run import Ending, Image, RunEnd, RunId
-from torsion.node.monitor.job_limits import RunLimits
+from torsion.node.monitor.memory_and_cpu_limits import RunLimits
 from torsion.shepherd import journal
 from torsion.system import processes
 

@@ -14,7 +14,7 @@ from torsion.model.job_refusal import (
 from torsion.model.job_request import ModifyRequest
 from torsion.model.run import RunPhase
 from torsion.model.settings import Server
-from torsion.pbs import job_options, resources
+from torsion.pbs import qsub_option_table, resources
 from torsion.pbs.environment import split_variables
 from torsion.pbs.escaping import one_line
 from torsion.rules.checkpoint import images
@@ -36,10 +36,10 @@ from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun
 
 _WALLTIME = resource_field("walltime")
-_WHILE_RUNNING = {_WALLTIME} | {row.field for row in job_options.OPTIONS if row.while_running}
-_PER_ELEMENT = {row.field for row in job_options.OPTIONS if row.per_element}
+_WHILE_RUNNING = {_WALLTIME} | {row.field for row in qsub_option_table.OPTIONS if row.while_running}
+_PER_ELEMENT = {row.field for row in qsub_option_table.OPTIONS if row.per_element}
 _OWNER_ONLY = {resource_field("prologue"), resource_field("epilogue")} | {
-    row.field for row in job_options.OPTIONS if row.owner_only
+    row.field for row in qsub_option_table.OPTIONS if row.owner_only
 }
 
 # The options that `Job` itself holds, and not its request group or its spec.
@@ -94,7 +94,7 @@ class JobModification:
             warnings += self._change_checkpointing()
         if request.restart_status is not None:
             follow_up.for_runs(self._runs, self._set_restart_status)
-        attributes = ", ".join(sorted(map(job_options.attribute_of, self._fields)))
+        attributes = ", ".join(sorted(map(qsub_option_table.attribute_of, self._fields)))
         detail = f"Job modified at request of {self._caller.title}: {attributes}"
         selection.record(cluster, target, HistoryKind.NOTED, detail)
         if _WALLTIME in self._fields:
@@ -252,7 +252,7 @@ def check_modifiable(
             raise JobRefused(Reason.JOB_IS_RUNNING, _first_of(fixed), cause)
     if caller.user != job.request_group.user and fields & _OWNER_ONLY:
         field = _first_of(fields & _OWNER_ONLY)
-        attribute = job_options.attribute_of(field)
+        attribute = qsub_option_table.attribute_of(field)
         cause = f"only its owner may change {attribute}, which can make a job run other code"
         raise JobRefused(Reason.NOT_PERMITTED, field, cause)
 
@@ -268,7 +268,7 @@ def _changed_fields(server: Server, request: ModifyRequest) -> set[str]:
 
 def _first_of(fields: set[str]) -> str:
     """Returns the one field that a refusal names."""
-    return min(fields, key=job_options.attribute_of)
+    return min(fields, key=qsub_option_table.attribute_of)
 
 
 def _with_earlier_defaults(cluster: Cluster, draft: JobDraft) -> queue_defaults.FittedJob:

@@ -29,7 +29,7 @@ from torsion.server.queries import (
     list_jobs,
     scheduler_status,
     search_jobs,
-    show_config,
+    server_queue_node_attributes,
     wait,
 )
 from torsion.server.queries.cluster_summary import ClusterInfo
@@ -66,11 +66,13 @@ class QueryRouter:
             case requests.ListJobs():
                 return list_jobs.list_jobs(engine, caller, request, now)
             case requests.GetAttributes():
-                return show_config.get_attributes(engine, request, now)
+                return server_queue_node_attributes.get_attributes(engine, request, now)
             case requests.GetSchedulerStatus():
                 return scheduler_status.get_scheduler_status(engine.cluster, caller, request)
             case requests.ListTokens():
-                return show_config.list_tokens(engine.cluster, caller, *join_directions)
+                return server_queue_node_attributes.list_tokens(
+                    engine.cluster, caller, *join_directions
+                )
             case requests.GetJobHistory():
                 return job_history.get_job_history(engine, caller, request, now)
             case requests.ExplainJob():

@@ -15,7 +15,7 @@ from torsion.pbs.output_paths import ERROR, OUTPUT, SPOOL_SUFFIXES
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
 from torsion.pbs.units import format_size
 from torsion.shepherd.files import disk_space
-from torsion.shepherd.files.output_delivery import Destination, PartialFile, describe_displaced
+from torsion.shepherd.files.output_destination import Destination, PartialFile, describe_displaced
 from torsion.shepherd.files.output_stream import OutputStream, ProgressCallback
 from torsion.shepherd.files.transfer_client import OutputTransfer, TransferClient
 from torsion.shepherd.messages import KillReason

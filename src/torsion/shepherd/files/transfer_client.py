@@ -15,7 +15,7 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
 from torsion.shepherd.files import transfer_protocol, transfer_server
-from torsion.shepherd.files.output_delivery import describe_displaced
+from torsion.shepherd.files.output_destination import describe_displaced
 from torsion.shepherd.files.output_stream import ProgressCallback
 from torsion.shepherd.records import OutputState
 from torsion.state_directory import StateDirectory

@@ -18,7 +18,7 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.spool import PARTIAL_SUFFIX
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
-from torsion.shepherd.files import output_delivery, transfer_protocol
+from torsion.shepherd.files import output_destination, transfer_protocol
 from torsion.shepherd.files.output_stream import ProgressCallback
 from torsion.shepherd.files.transfer_protocol import CopyFailed
 from torsion.state_directory import StateDirectory
@@ -140,11 +140,11 @@ def _receive_output(
     is_superseded = _was_written_since(wanted, ended_at, even_if_empty=not naming.suffix)
     target = b"%s.job%d" % (wanted, naming.job_number) if is_superseded else wanted
     if target == path:
-        output_delivery.set_aside(path, start_count)
-    file = output_delivery.PartialFile(target)
+        output_destination.set_aside(path, start_count)
+    file = output_destination.PartialFile(target)
     displaced_suffix = b""
     if target == path and _was_written_since(path, began_at, even_if_empty=False):
-        displaced_suffix = output_delivery.keep_copy(path, naming.job_number, progress)
+        displaced_suffix = output_destination.keep_copy(path, naming.job_number, progress)
     try:
         transfer_protocol.receive(connection, target, progress, file.open)
         try:
@@ -156,9 +156,9 @@ def _receive_output(
     if naming.drops_partial and not naming.suffix:
         remove_file(path + PARTIAL_SUFFIX)
     # The other file may be this very output, from a delivery whose reply was lost.
-    if is_superseded and output_delivery.remove_if_same(target, wanted):
+    if is_superseded and output_destination.remove_if_same(target, wanted):
         target = wanted
-    if displaced_suffix and output_delivery.remove_if_same(path + displaced_suffix, path):
+    if displaced_suffix and output_destination.remove_if_same(path + displaced_suffix, path):
         displaced_suffix = b""
     return target.removeprefix(path), displaced_suffix
 

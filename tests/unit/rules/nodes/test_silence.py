@@ -300,6 +300,13 @@ def test_the_order_to_stop_a_disowned_run_says_whether_the_job_is_requeued(rerun
     assert order.requeues == rerunnable
 
 
+def test_a_job_is_stored_as_exiting_while_it_waits_for_its_node_to_stop_it():
+    site = Site([1])
+    job = site.start_on("n1")
+    site.ask(requests.Rerun([str(job)]))
+    assert site.engine.store.job(job).state == "E"
+
+
 def test_a_rerun_is_not_kept_waiting_by_restarts_of_the_server():
     site = Site([1, 1])
     job = site.start_on("n1")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.operations import count_operations
 from tests.support.rig import Rig, submission
 from torsion.model.run import Allocation, Ending, RunEnd, Usage
-from torsion.node.launch import job_environment
+from torsion.node.launch import node_file
 from torsion.node.launch.unpack_start_order import StartUnpacker
 from torsion.pbs import exit_status
 from torsion.pbs.ids import parse_id
@@ -163,7 +163,7 @@ def test_a_packed_list_gives_the_same_node_files(allocations, by_name):
     if by_name:
         allocations.sort(key=lambda allocation: allocation.node)
     unpacked = node_list.unpack(node_list.pack(tuple(allocations)))
-    assert job_environment.node_files(unpacked) == job_environment.node_files(allocations)
+    assert node_file.contents(unpacked) == node_file.contents(allocations)
     assert slot_counts(unpacked) == slot_counts(allocations)
 
 
@@ -185,6 +185,6 @@ def test_each_node_gets_its_own_allocation_whole(protocol):
         received = msgspec.msgpack.decode(msgspec.msgpack.encode(packed), type=node_messages.Start)
         StartUnpacker().unpack(received)
         assert received.allocations[order.rank] == order.allocations[order.rank]
-        node_files = job_environment.node_files(order.allocations)
-        assert job_environment.node_files(received.allocations) == node_files
+        node_files = node_file.contents(order.allocations)
+        assert node_file.contents(received.allocations) == node_files
         assert received.body.script == (b"" if order.rank else b"true")

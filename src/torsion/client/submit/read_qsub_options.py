@@ -1,6 +1,6 @@
 """Reading qsub's options, and gathering them into a `submit` message.
 
-The options themselves are defined in `torsion.pbs.job_options`, so a new flag goes there.
+The options themselves are defined in `torsion.pbs.qsub_option_table`, so a new flag goes there.
 """
 
 from __future__ import annotations
@@ -10,16 +10,16 @@ import os
 from torsion.client.submit import option_values as values
 from torsion.client.submit.option_reader import OptionReader, encode_variables
 from torsion.client.submit.user_context import UserContext
-from torsion.pbs import errors, job_options
+from torsion.pbs import errors, qsub_option_table
 from torsion.pbs.directives import DASHES, split_words
-from torsion.pbs.job_options import Option
+from torsion.pbs.qsub_option_table import Option
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-UNSUPPORTED = job_options.UNSUPPORTED[job_options.QSUB]
-_W_NAMES = job_options.w_names_of(job_options.QSUB)
+UNSUPPORTED = qsub_option_table.UNSUPPORTED[qsub_option_table.QSUB]
+_W_NAMES = qsub_option_table.w_names_of(qsub_option_table.QSUB)
 # A job gets each of these as PBS_O_NAME.
 _ORIGIN_VARIABLES = ("HOME", "LOGNAME", "PATH", "MAIL", "SHELL", "TZ", "LANG")
 _DASHES_TO_HYPHENS = dict.fromkeys(map(ord, DASHES), "-")
@@ -40,10 +40,10 @@ class QsubVariant:
         self.flags = flags
         self.prefixes = prefixes
         self.implied = implied
-        self.getopt = job_options.for_getopt(flags)
+        self.getopt = qsub_option_table.for_getopt(flags)
 
 
-QSUB = QsubVariant(job_options.flags_of(job_options.QSUB), ("#PBS",))
+QSUB = QsubVariant(qsub_option_table.flags_of(qsub_option_table.QSUB), ("#PBS",))
 
 
 class QsubOptions(OptionReader):

@@ -5,14 +5,14 @@ from msgspec import msgpack
 
 from tests.support.rig import Rig, submission
 from torsion.client.submit.api_request import JobRequest
-from torsion.client.submit.qalter_options import QalterOptions
-from torsion.client.submit.qsub_options import QsubOptions
+from torsion.client.submit.read_qalter_options import QalterOptions
+from torsion.client.submit.read_qsub_options import QsubOptions
 from torsion.model.job import Job, JobSpec, PlainOptions
 from torsion.model.job_refusal import Reason
 from torsion.model.job_request import ModifyRequest, SubmitRequest
 from torsion.model.resource_request import RequestGroup
-from torsion.pbs import job_options, refusals
-from torsion.pbs.job_options import OPTIONS, QALTER, QSUB
+from torsion.pbs import qsub_option_table, refusals
+from torsion.pbs.qsub_option_table import OPTIONS, QALTER, QSUB
 from torsion.protocol.requests import Alter, Submit
 
 COMMANDS = [
@@ -33,12 +33,16 @@ def test_each_option_has_a_parser_a_key_and_a_field(command, reader, message, re
 @pytest.mark.parametrize("command", [QSUB, QALTER])
 def test_no_two_options_of_a_command_share_a_letter_or_a_name(command):
     options = [option for option in OPTIONS if command in option.commands]
-    assert len(job_options.flags_of(command)) == sum(bool(option.letter) for option in options)
-    assert len(job_options.w_names_of(command)) == sum(bool(option.w_name) for option in options)
+    assert len(qsub_option_table.flags_of(command)) == sum(
+        bool(option.letter) for option in options
+    )
+    assert len(qsub_option_table.w_names_of(command)) == sum(
+        bool(option.w_name) for option in options
+    )
 
 
 def test_each_field_that_can_be_modified_has_a_row():
-    assert job_options.BY_FIELD.keys() >= set(ModifyRequest.__struct_fields__)
+    assert qsub_option_table.BY_FIELD.keys() >= set(ModifyRequest.__struct_fields__)
 
 
 def test_each_plain_option_is_stored_in_exactly_one_record():

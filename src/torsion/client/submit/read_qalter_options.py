@@ -2,11 +2,11 @@
 
 from torsion.client.submit import option_values as values
 from torsion.client.submit.option_reader import OptionReader
-from torsion.pbs import errors, job_options
-from torsion.pbs.job_options import Option
+from torsion.pbs import errors, qsub_option_table
+from torsion.pbs.qsub_option_table import Option
 
-FLAGS = job_options.flags_of(job_options.QALTER)
-_W_NAMES = job_options.w_names_of(job_options.QALTER)
+FLAGS = qsub_option_table.flags_of(qsub_option_table.QALTER)
+_W_NAMES = qsub_option_table.w_names_of(qsub_option_table.QALTER)
 
 
 class QalterOptions(OptionReader):
@@ -19,7 +19,7 @@ class QalterOptions(OptionReader):
         return self.shared_fields() | {"type": "alter", "jobs": jobs}
 
     def unknown_attribute(self, name: str) -> errors.PbsError:
-        of_qsub = job_options.w_names_of(job_options.QSUB).get(name)
+        of_qsub = qsub_option_table.w_names_of(qsub_option_table.QSUB).get(name)
         if of_qsub and of_qsub.parser == "switch":
             return errors.illegal("W", f"{name} can be given only to qsub")
         return super().unknown_attribute(name)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.near_misses import NEAR_MISSES
 from torsion.client.submit import host_names
-from torsion.client.submit.qsub_options import QSUB, QsubOptions
+from torsion.client.submit.read_qsub_options import QSUB, QsubOptions
 from torsion.pbs.directives import find_directives
 from torsion.pbs.errors import PbsError
 

@@ -1,6 +1,6 @@
 """Fetches the nodes' attributes for pbsnodes and qmgr, one page at a time.
 
-The server makes the attributes, in `torsion.server.queries.show_config`.
+The server makes the attributes, in `torsion.server.queries.server_queue_node_attributes`.
 """
 
 from __future__ import annotations
