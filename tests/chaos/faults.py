@@ -80,6 +80,8 @@ class FaultInjector:
 
     def oversleep(self, host):
         """Stops the node's daemon for so long that it wakes to orders that have expired."""
+        # The jobs must reach the server before it notices the silence, or it orders nothing.
+        self._user.wait_until_ready()
         host.process.send_signal(signal.SIGSTOP)
         os.waitpid(host.process.pid, os.WUNTRACED)
         began_at = now()

@@ -44,7 +44,7 @@ def test_every_promise_holds_under_every_kind_of_fault(chaos):
 
 
 def test_the_checker_notices_an_order_that_never_expires(chaos):
-    result = chaos("--jobs", "0", "--faults", "2", "--break", "start-deadline")
+    result = chaos("--jobs", "0", "--faults", "4", "--break", "start-deadline")
     assert result.returncode == 1 and "began on an order that had expired" in result.stdout, result
 
 

@@ -137,6 +137,10 @@ class User:
             else:
                 stop.wait(0.02)
 
+    def wait_until_ready(self):
+        """Waits for the agent to start, which takes seconds on a busy machine."""
+        self._call("submit", [])
+
     def submit_to(self, node):
         self.submit([self._plan("short", resources={"nodes": node}) for _ in range(3)])
 

@@ -1,6 +1,5 @@
 """Commands' listings, answered in this process by a rig's server."""
 
-import sys
 from collections.abc import Generator
 
 import msgspec
@@ -21,14 +20,12 @@ CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
 
 
 class RigSession:
-    """Replaces a command's Session, and notes how many objects are alive at each request."""
+    """Replaces a command's Session, and answers its queries from a rig."""
 
     def __init__(self, rig):
         self._rig = rig
-        self.live_objects = []
 
     def ask(self, fields, request_id=b""):
-        self.live_objects.append(sys.getallocatedblocks())
         reply = self._answer(msgspec.convert(fields, requests.Query))
         while isinstance(reply, Generator):
             try:

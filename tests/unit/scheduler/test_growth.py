@@ -212,10 +212,10 @@ def test_a_large_idle_cluster_fills_in_slices(users):
         rig.send(submission("low", array="1-600"), user)
     one_batch(rig)
     scheduler: Scheduler = rig.cluster.scheduler
-    assert scheduler.resources.allocations == 200
+    assert scheduler.resources.allocation_count == 200
     assert rig.cluster.scheduler.has_work_left
     rig.commit()
-    assert scheduler.resources.allocations == 500
+    assert scheduler.resources.allocation_count == 500
     assert not rig.cluster.scheduler.has_work_left
 
 

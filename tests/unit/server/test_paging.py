@@ -1,5 +1,7 @@
 """A listing is the same however it is cut into pages, and a page's cost depends on its size."""
 
+import gc
+import sys
 from collections import Counter
 from contextlib import redirect_stdout
 from fnmatch import fnmatchcase
@@ -263,6 +265,27 @@ def crowded_rig():
     return rig
 
 
+class CountingSession(RigSession):
+    """Notes how many objects are alive at each request."""
+
+    def __init__(self, rig):
+        super().__init__(rig)
+        self.live_objects = []
+
+    def ask(self, fields, request_id=b""):
+        # Garbage and Python's free lists would count too, and their size depends on earlier tests.
+        gc.collect()
+        self.live_objects.append(sys.getallocatedblocks())
+        return super().ask(fields, request_id)
+
+
+@pytest.fixture
+def counting_session(crowded_rig):
+    gc.freeze()  # Each collection then looks only at the objects that the test has made.
+    yield CountingSession(crowded_rig)
+    gc.unfreeze()
+
+
 @pytest.mark.parametrize(
     ("module", "words", "min_lines"),
     [
@@ -282,9 +305,9 @@ def crowded_rig():
     ids=lambda value: getattr(value, "__name__", str(value)).rpartition(".")[2],
 )
 def test_a_command_keeps_no_object_for_each_row(
-    monkeypatch, tmp_path, crowded_rig, module, words, min_lines
+    monkeypatch, tmp_path, counting_session, module, words, min_lines
 ):
-    session = RigSession(crowded_rig)
+    session = counting_session
     monkeypatch.setattr(module, "Session", lambda: session, raising=False)
     monkeypatch.setattr(Client, "_ask", lambda _, request: session.ask(request))
     monkeypatch.setattr("torsion.commands.common.tables._BATCH_LINES", 100)

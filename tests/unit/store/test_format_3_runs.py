@@ -110,7 +110,7 @@ def test_the_fields_that_every_state_has_are_kept():
         sisters_usage=[0.0, 40.0, 3, 4],
         released=Ranges.single(1),
         script_ended=True,
-        begin_mail_sent=True,
+        greeted=True,
         incarnation="earlier",
     )
     assert (run.number, run.attempt, run.session, run.walltime_s) == (7, 2, 4242, 3600)
@@ -127,7 +127,7 @@ def test_a_run_keeps_the_count_of_suspensions_that_its_node_has(turn):
     suspension = ["why", True] if turn % 2 else None
     resumed_at = 130.0 if turn >= 2 else None
     run = convert(turn=turn, suspension=suspension, resumed_at=resumed_at, used_before_s=20.0)
-    assert run.turn == turn
+    assert run.suspension_serial == turn
     assert run.used_s(140.0) == 20.0 + (0 if suspension else 140.0 - (resumed_at or 100.0))
 
 
