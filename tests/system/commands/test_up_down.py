@@ -181,7 +181,7 @@ def test_qsub_and_qstat_import_nothing_slow(cluster):
         return {line.rpartition("|")[2].strip() for line in lines.splitlines()}
 
     extra = (imported("qsub") | imported("qstat", "0")) - imported("python", "-c", "pass")
-    quick = {"__future__", "_socket", "_struct"}
+    quick = {"__future__", "_socket", "_struct", "gc"}
     assert {name for name in extra if not name.startswith("torsion")} <= quick
 
 

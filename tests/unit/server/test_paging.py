@@ -311,8 +311,11 @@ def test_a_command_keeps_no_object_for_each_row(
     monkeypatch.setattr(module, "Session", lambda: session, raising=False)
     monkeypatch.setattr(Client, "_ask", lambda _, request: session.ask(request))
     monkeypatch.setattr("torsion.commands.common.tables._BATCH_LINES", 100)
-    with open(tmp_path / "output", "w") as output, redirect_stdout(output):
-        assert module.main(words.split()) == 0
+    # The server's objects count too, so a first run fills its caches.
+    for _ in range(2):
+        session.live_objects.clear()
+        with open(tmp_path / "output", "w") as output, redirect_stdout(output):
+            assert module.main(words.split()) == 0
     assert len((tmp_path / "output").read_text().splitlines()) >= min_lines
     # Keeping the rows would take several objects for each row. The first pages only fill caches.
     later = session.live_objects[3:]
