@@ -307,6 +307,13 @@ def test_a_job_is_stored_as_exiting_while_it_waits_for_its_node_to_stop_it():
     assert site.engine.store.job(job).state == "E"
 
 
+def test_a_parallel_job_is_stored_as_exiting_once_it_has_lost_a_node():
+    site = Site([1, 1])
+    job = site.start_on("n1+n2")
+    site.lose_part(job, "n2")
+    assert site.engine.store.job(job).state == "E"
+
+
 def test_a_rerun_is_not_kept_waiting_by_restarts_of_the_server():
     site = Site([1, 1])
     job = site.start_on("n1")
