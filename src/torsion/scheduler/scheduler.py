@@ -7,7 +7,7 @@ from torsion.model.job import Job
 from torsion.model.resource_request import RequestGroup
 from torsion.model.scheduler_records import FairshareUsage, SchedulerConfig
 from torsion.model.settings import Queue, Server
-from torsion.scheduler import scheduling_pass
+from torsion.scheduler import scheduling_loop, scheduling_pass
 from torsion.scheduler.backfill.forecast import Forecast
 from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.config.policy import Policy
@@ -202,7 +202,7 @@ class Scheduler:
         comes back for as long as `has_work_left` is true.
         """
         self.state.refresh(now)
-        return scheduling_pass.starts(self.state, now, on_admitted, one_slice=one_slice)
+        return scheduling_loop.starts(self.state, now, on_admitted, one_slice=one_slice)
 
     def evictions(self, now: float, assess: preempt.AssessRun) -> Iterator[tuple[Victim, Job]]:
         """Yields each run to preempt, with the job that it gives way to.

@@ -23,7 +23,6 @@ from torsion.scheduler.backfill.job_reservations import BackfillReservation, Pre
 from torsion.scheduler.backfill.plan import BackfillPlan
 from torsion.scheduler.backfill.shortcuts import Headroom, NoFitCache
 from torsion.scheduler.pending_queue import PendingQueue
-from torsion.scheduler.placement.fit import place
 from torsion.scheduler.placement.node_resources import NodeResources
 from torsion.scheduler.policy.default_priority import FRESH_FOR_S
 from torsion.scheduler.policy.job_policy import EffectivePolicy
@@ -44,49 +43,9 @@ _MANY_QUEUES = 100
 # With more reservations than this, a suspended job gets one only if another job could take its
 # slots now.
 _MANY_RESERVATIONS = 64
-# One slice of scheduling starts jobs with so many allocations in all, and admits so many jobs.
-_ALLOCATIONS_PER_SLICE = 200
-_ADMISSIONS_PER_SLICE = 1000
 # Ordering this many pending queues costs as much as one start. Every slice has to order them all,
 # so it may spend as much again on starts.
-_QUEUES_PER_START = 40
-
-
-def starts(
-    state: SchedulerState, now: float, on_admitted: Callable[[Job], None], *, one_slice: bool
-) -> Iterator[Start]:
-    """Runs passes until no more jobs can start, or the slice is used up. See `Scheduler.starts`."""
-    waiting = state.waiting
-    last_pass = state.last_pass
-    allocations_left = max_admissions = inf
-    if one_slice:
-        queue_count = len(waiting.admitted.queues) + len(waiting.unadmitted.queues)
-        extra = queue_count // _QUEUES_PER_START
-        allocations_left = _ALLOCATIONS_PER_SLICE + extra
-        max_admissions = _ADMISSIONS_PER_SLICE + extra
-    elif waiting.is_reviewing:
-        waiting.continue_review(now, slices=inf)
-    last_pass.unfinished = waiting.is_reviewing
-    last_pass.due_at = inf
-    needs_pass = True
-    while needs_pass and not last_pass.unfinished:
-        if waiting.unadmitted.queues:
-            admissions = waiting.admit(now, max_admissions)
-            for job in admissions.clock_restarted:
-                on_admitted(job)
-            if not admissions.complete:
-                last_pass.unfinished = True
-                break
-        needs_pass = False
-        for job, allocations in _one_pass(state, now, allocations_left):
-            yield job, allocations
-            allocations_left -= len(allocations)
-            # A start may let more jobs past a limit on idle work.
-            needs_pass = bool(waiting.unadmitted.queues)
-        if allocations_left <= 0:
-            last_pass.unfinished = True
-    if state.has_work_left:
-        last_pass.due_at = now
+QUEUES_PER_START = 40
 
 
 def why_ineligible(state: SchedulerState, job: Job, formula: Formula, now: float) -> str:
@@ -99,45 +58,7 @@ def why_ineligible(state: SchedulerState, job: Job, formula: Formula, now: float
     return formula.why_over_fairshare_cap() if formula.fairshare_caps else ""
 
 
-def _one_pass(state: SchedulerState, now: float, allocations_left: float) -> Iterator[Start]:
-    if len(state.waiting.eligible) == 1 and _needs_no_plan(state):
-        return _first_fit(state, allocations_left)
-    if state.context.policy.reservation_policy == "HIGHEST" or _any_could_fit(state, now):
-        return SchedulingPass(state, now).run(allocations_left)
-    return iter(())
-
-
-def _needs_no_plan(state: SchedulerState) -> bool:
-    """Whether the policy has no say in where and when the only eligible queue's jobs start."""
-    (formula,) = state.waiting.eligible.values()
-    job_policy = formula.job_policy
-    return state.allows_first_fit and not (
-        job_policy.has_sharing_constraints
-        or job_policy.request.generic
-        or job_policy.limits.scopes
-        or formula.fairshare_caps
-        or len(job_policy.pieces) > 1
-        or state.waiting.unadmitted.queues
-    )
-
-
-def _first_fit(state: SchedulerState, allocations_left: float) -> Iterator[Start]:
-    """Starts the jobs of the only eligible queue. Most bursts of short jobs take this path."""
-    state.last_pass.starvation_reservation = None
-    state.last_pass.reservations = []
-    ((pending, formula),) = state.waiting.eligible.items()
-    job_policy = formula.job_policy
-    nodes = state.resources.open
-    while pending.size and nodes and allocations_left > 0:
-        offered = state.exclusions.offered(job_policy, nodes)
-        allocations = place(job_policy.request, offered, job_policy.user)
-        if allocations is None:
-            return
-        yield pending.head, allocations
-        allocations_left -= len(allocations)
-
-
-def _any_could_fit(state: SchedulerState, now: float) -> bool:
+def any_could_fit(state: SchedulerState, now: float) -> bool:
     """False only if no eligible job can start now, in which case a pass is not worth making."""
     nodes = state.resources.open
     if not nodes:
@@ -425,7 +346,7 @@ class SchedulingPass:
         self._started += 1
         if self._started > 1:
             # Some starts change every queue's priority, and a slice has time for fewer of those.
-            self._allocations_left -= self.order.effort / _QUEUES_PER_START
+            self._allocations_left -= self.order.effort / QUEUES_PER_START
         self._allocations_left -= len(allocations)
         self.order.effort = 0
         turns_changed = gave_way != default_priority.bulk_submitters_give_way
