@@ -47,6 +47,44 @@ def test_kept_output_is_written_in_place_where_a_probe_or_usecp_shows_a_shared_d
     assert (alice.work / "mapped").read_text() == "there\n"
 
 
+def start_while_frozen(network, login, *flag_lists):
+    """Submits a job with each list of flags. The jobs start while the login host is frozen."""
+    network.set("scheduling = false")
+    script = "echo so far; touch $PBS_JOBNAME.began; until [ -e gate ]; do sleep 0.05; done"
+    job_ids = [login.alice.qsub(script, "-j", "oe", *flags) for flags in flag_lists]
+    login.freeze()
+    network.set("scheduling = true")
+    return job_ids
+
+
+def test_a_node_learns_of_a_shared_directory_although_the_host_was_too_busy_for_the_probe(
+    network, node, alice
+):
+    login = network.add_login_host("login1")
+    (first,) = start_while_frozen(network, login, ("-N", "first"))
+    wait_until((alice.work / "first.began").exists)
+    login.thaw()
+    second = login.alice.qsub("echo direct", "-h", "-j", "oe", "-o", "second")
+    alice.open_gate()
+    alice.wait_for(first)
+    login.kill()
+    alice.ok("qrls", second)
+    assert "comment" not in alice.wait_for(second)
+    assert (alice.work / "second").read_text() == "direct\n"
+
+
+def test_kept_output_is_written_in_place_although_the_host_is_slow_to_answer_the_probe(
+    network, node, alice
+):
+    login = network.add_login_host("login1")
+    start_while_frozen(network, login, ("-N", "kept", "-k", "oe"), ("-N", "spooled"))
+    # The other job begins when it has given up its probe.
+    wait_until((alice.work / "spooled.began").exists)
+    login.thaw()
+    wait_until((alice.work / "kept.began").exists)
+    assert (alice.work / "kept.o0").read_text() == "so far\n"
+
+
 def test_output_waits_for_its_host_and_never_replaces_a_newer_file(network, apart):
     network.set("prologalarm = 3")
     login = network.add_login_host("login1", shared_homes=False)

@@ -78,21 +78,16 @@ class JobOutput:
         """Whether the delivery could take more than a moment."""
         return any(stream.size_bytes > _MAX_QUICK_BYTES for stream in self._streams.values())
 
-    def find_destinations(self) -> set[tuple[str, bytes]]:
-        """Finds out which of the streams' final paths this node can reach.
-
-        Returns the hosts and directories that a probe has shown to be shared with this node.
-        """
+    def find_destinations(self) -> None:
+        """Finds out which of the streams' final paths this node can reach."""
         self._began_at = boot_clock()
-        shared: set[tuple[str, bytes]] = set()
         for key, (host, path, local_path) in self._order.streams.items():
-            place = (host, path.rpartition(b"/")[0])
-            if not local_path and (place in shared or self._transfers.is_shared(host, key, path)):
-                local_path = path
-                shared.add(place)
+            # Spooled output arrives either way, but other output depends on the probe's answer.
+            needs_answer = key in self._spec.in_place_streams or bool(self._spec.checkpoint_method)
             if local_path:
                 self._add_destination(key, local_path)
-        return shared
+            elif self._transfers.is_shared(host, key, path, patient=needs_answer):
+                self._add_destination(key, path)
 
     def open(self) -> None:
         """Creates the streams, in the spool or under their final names. Raises OSError."""

@@ -5,8 +5,8 @@ It asks the server for a brokered connection to a transfer server on that host.
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,9 +39,17 @@ _MAX_BROKEN_CONNECTIONS = 4
 _MIN_RETRY_PAUSE_S = 0.05
 _MAX_RETRY_PAUSE_S = 2.0
 
-# The hosts and directories that a probe has found not to be shared. An executor lives for so short
-# a time that these never go stale.
-_unshared_directories: set[tuple[str, bytes]] = set()
+
+class RemoteDirectory(NamedTuple):
+    """A directory on another host, which this node may or may not share."""
+
+    host: str
+    path: bytes
+
+
+# The directories that a probe has found not to be shared. An executor lives for so short a time
+# that these never go stale.
+_unshared_directories: set[RemoteDirectory] = set()
 
 
 class TransferSource(NamedTuple):
@@ -115,22 +123,34 @@ class TransferClient:
         self._progress = progress
         self._retries = retries
         self._attempted_keys: set[str] = set()
+        self._unanswered_probes: dict[str, RemoteDirectory] = {}  # By key.
+        self._shared_directories: set[RemoteDirectory] = set()
 
-    def is_shared(self, host: str, key: str, path: bytes) -> bool:
-        """Whether the host sees a file that this node makes beside `path`. In doubt, it is no."""
-        directory = os.path.dirname(path)
-        if (host, directory) in _unshared_directories:
+    def is_shared(self, host: str, key: str, path: bytes, *, patient: bool) -> bool:
+        """Whether the host sees a file that this node makes beside `path`. In doubt, it is no.
+
+        Unless it is `patient`, the probe does not hold the run up for long if the host is busy.
+        """
+        directory = RemoteDirectory(host, os.path.dirname(path))
+        if directory in self._shared_directories:
+            return True
+        if directory in _unshared_directories:
             return False
-        marker = b"%s/.torsion-probe-%s" % (directory, os.urandom(12).hex().encode())
-        with suppress(OSError, PbsError):
-            os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            try:
-                if self._host_sees(host, key, marker):
-                    return True
-                _unshared_directories.add((host, directory))
-            finally:
-                os.unlink(marker)
-        return False
+        if directory in self._unanswered_probes.values() and not patient:
+            return False
+        timeout_s = _REPLY_WITHIN_S if patient else _PROBE_WITHIN_S
+        with suppress(OSError, PbsError), _marker_in(directory.path) as marker:
+            self._unanswered_probes[key] = directory
+            with closing(self._connect(host, timeout_s)) as connection:
+                self._progress()
+                connection.await_connection()
+                self._probe(connection, key, marker)
+        return directory in self._shared_directories
+
+    def take_shared_directories(self) -> set[RemoteDirectory]:
+        """Returns the directories that probes have shown to be shared, and forgets them."""
+        found, self._shared_directories = self._shared_directories, set()
+        return found
 
     def stage(self, files: dict[str, tuple[str, bytes]], tmpdir: bytes) -> dict[str, str]:
         """Stages files in or out, given their hosts and local paths. Returns the failures."""
@@ -149,11 +169,27 @@ class TransferClient:
         }
         return self._copy_all(copies)
 
-    def _host_sees(self, host: str, key: str, marker: bytes) -> bool:
-        with closing(self._connect(host, _PROBE_WITHIN_S)) as connection:
-            connection.await_connection()
-            connection.send((transfer_server.PROBE, key, marker))
-            return bool(connection.receive())
+    def _probe(self, connection: BrokeredConnection, key: str, marker: bytes) -> None:
+        """Asks the other host whether it sees the marker, and records the answer."""
+        connection.send((transfer_server.PROBE, key, marker))
+        is_seen = connection.receive()
+        directory = self._unanswered_probes.pop(key)
+        if is_seen:
+            self._shared_directories.add(directory)
+        else:
+            _unshared_directories.add(directory)
+
+    def _repeat_probes(self, connection: BrokeredConnection, keys: Iterable[str]) -> None:
+        """Repeats the probes that got no answer in time, over the connection of a delivery.
+
+        Every probe and every delivery costs the other host a process. So a busy host would stay
+        too busy to answer any probe, and the node would never learn that it needs neither.
+        """
+        with suppress(OSError):
+            for key in keys:
+                if directory := self._unanswered_probes.get(key):
+                    with _marker_in(directory.path) as marker:
+                        self._probe(connection, key, marker)
 
     def _copy_all(self, copies: Mapping[str, tuple[str, _Copy]]) -> dict[str, TransferResult]:
         by_host: dict[str, dict[str, _Copy]] = {}
@@ -179,6 +215,7 @@ class TransferClient:
                     for key, copy in copies.items():
                         if key not in results:
                             results[key] = copy(connection)
+                    self._repeat_probes(connection, copies)
                 return results
             except PbsError as error:
                 failure: TransferResult | None = TransferResult(str(error))
@@ -239,6 +276,17 @@ class TransferClient:
         }
         socket_path = StateDirectory(source.state_directory).client_socket
         return BrokeredConnection(socket_path, request, timeout_s)
+
+
+@contextmanager
+def _marker_in(directory: bytes) -> Iterator[bytes]:
+    """Creates an empty file with a random name, for another host to look for."""
+    marker = b"%s/.torsion-probe-%s" % (directory, os.urandom(12).hex().encode())
+    os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    try:
+        yield marker
+    finally:
+        os.unlink(marker)
 
 
 class _RetryPolicy:

@@ -13,7 +13,7 @@ from torsion.shepherd.files.transfer_client import MAX_CONNECT_S, TransferClient
 from torsion.shepherd.job.prologue_epilogue import HookResult, Hooks
 from torsion.shepherd.job.start_script import Script, starting_variables
 from torsion.shepherd.job.wait_loop import WaitLoop
-from torsion.shepherd.messages import ExtraOutput
+from torsion.shepherd.messages import ExtraOutput, SharedDirectoryReport
 from torsion.shepherd.progress import ProgressRecorder
 from torsion.shepherd.records import Ending, RunEnd
 from torsion.shepherd.run_end import STOPPED_BEFORE_BEGINNING
@@ -85,6 +85,11 @@ class RunContext:
         if extra.output or extra.error:
             self.output.output.append(extra.output)
             self.output.error.append(extra.error)
+
+    def report_shared_directories(self) -> None:
+        """Tells pbs_mom what the probes have found, so that later runs need no probe."""
+        for host, directory in self.transfers.take_shared_directories():
+            self.channel.send(SharedDirectoryReport(host, directory))
 
     def run_user_hook(self, role: str, end: RunEnd | None) -> HookResult:
         """Runs a prologue as the user, or an epilogue if there is an `end`."""

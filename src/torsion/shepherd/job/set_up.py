@@ -36,8 +36,9 @@ def set_up(run: RunContext, prologue_output: messages.ExtraOutput) -> None:
         # The output is not touched before this, because a run that is undone may already have a
         # successor that writes there.
         _await_launch(run)
-    for host, directory in run.output.find_destinations():
-        run.channel.send(messages.SharedDirectoryReport(host, directory))
+    run.output.find_destinations()
+    run.expect_step()  # A probe may have allowed itself more time than the next step gets.
+    run.report_shared_directories()
     if image:
         # The output goes on where it stopped, so the prologue runs before that is opened.
         _run_user_prologue(run)

@@ -62,6 +62,7 @@ def deliver_files(run: RunContext, end: RunEnd, *, stages_out: bool, requeued: b
     else:
         suffix = run_suffix(run.order.start_count) if requeued else b""
         run.output.deliver(suffix, may_restart=end.ending is Ending.LOST)
+    run.report_shared_directories()
     end = run.output.added_to(end)
     if not run.keeps_files:
         try:
