@@ -39,7 +39,8 @@ class Campaign:
         login_host = site.daemon_hosts[-1]
         self._users = [make_user("alice", site.alice), make_user("bob", login_host.bob)]
         # olga submits only the jobs that a fault needs.
-        self._injector = FaultInjector(site, self._random, make_user("olga", site.head.olga))
+        olga = make_user("olga", site.head.olga)
+        self._injector = FaultInjector(site, self._random, olga, self._observer)
         if working_criu():
             self._users.append(make_user("root", site.admin, CriuUser))
         self._begun_faults = 0

@@ -36,8 +36,8 @@ class Fault(NamedTuple):
 
 
 class FaultInjector:
-    def __init__(self, site, random, user):
-        self._site, self._random, self._user = site, random, user
+    def __init__(self, site, random, user, observer):
+        self._site, self._random, self._user, self._observer = site, random, user, observer
         self.done = []
 
     def possible(self):
@@ -86,7 +86,9 @@ class FaultInjector:
         os.waitpid(host.process.pid, os.WUNTRACED)
         began_at = now()
         try:
-            self._user.submit_to(host.name)
+            # The checker counts an order's age from when the observer saw it.
+            for job_id in self._user.submit_to(host.name):
+                self._observer.await_start_if_ordered(job_id)
             time.sleep(2 * START_TIMEOUT_S)
             return began_at, now()
         finally:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.chaos.site import OWNERS, now
+from tests.support.shell import wait_until
 from torsion import Client
 
 _COUNT_EVERY_S = 0.25
@@ -69,6 +70,11 @@ class Observer:
                 self.unfinished_count = sum(queue.running + queue.queued for queue in queues)
             if now() - self._waiting_checked_at > _CHECK_WAITING_EVERY_S:
                 self._check_waiting_jobs()
+
+    def await_start_if_ordered(self, job_id):
+        """Waits until `watch` has seen the job's start, if the server has ordered one."""
+        if self.client.job(job_id).starts:
+            wait_until(lambda: self.starts.get(job_id), f"the start of {job_id} to be seen")
 
     def read_events(self):
         """Reads the new events and ledger lines, and returns whether the cursor has moved."""

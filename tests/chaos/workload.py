@@ -142,7 +142,10 @@ class User:
         self._call("submit", [])
 
     def submit_to(self, node):
-        self.submit([self._plan("short", resources={"nodes": node}) for _ in range(3)])
+        """Submits a few short jobs for this node, and returns the ids of those accepted."""
+        plans = [self._plan("short", resources={"nodes": node}) for _ in range(3)]
+        self.submit(plans)
+        return [plan.submission.job_id for plan in plans if plan.submission.job_id]
 
     def submit(self, plans):
         """Submits one job with qsub, or several through the API."""

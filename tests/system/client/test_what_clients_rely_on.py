@@ -350,8 +350,10 @@ def test_toil(site):
 def test_aiida(site):
     directives = "-r n", "-m n", "-N aiida-12", "-V", "-o _scheduler-stdout.txt", "-p 5", "-A lab"
     directives += "-e _scheduler-stderr.txt", "-l nodes=1:ppn=2,walltime=00:30:00,mem=204800kb"
-    job = submit_file(site, *directives, body="sleep 600", name="_aiidasubmit.sh")
-    site.wait_for(job, "R")
+    body = f"touch {site.work}/began; sleep 600"
+    job = submit_file(site, *directives, body=body, name="_aiidasubmit.sh")
+    # A job is in state R a moment before its script begins, and has no output until then.
+    wait_until((site.work / "began").exists)
     result = site.run("qstat", "-f", job, UNKNOWN)
     assert all("Unknown Job Id" in line for line in result.stderr.splitlines())
     for text in (result.stdout, site.ok("qstat", "-f", f"-u{USER}")):
