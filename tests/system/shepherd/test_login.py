@@ -58,8 +58,9 @@ def test_a_job_can_turn_its_login_off_and_is_told_when_that_would_pay(cluster):
     assert cluster.output_of('echo "[$SITE]"', "-l", "login_shell=never", *BASH) == "[]\n"
     assert cluster.output_of('echo "[$SITE]"', *BASH) == "[here]\n"
     run_array(cluster, "true", 2)
-    advised = ["-l login_shell=never" in cluster.ok("torsion", "why", job_id) for job_id in "012"]
-    assert advised == [False, True, True]
+    cluster.wait_for(cluster.qsub("false", *BASH))
+    advised = ["-l login_shell=never" in cluster.ok("torsion", "why", job_id) for job_id in "0123"]
+    assert advised == [False, True, True, False]
     cluster.qmgr("set server login_shell = never")
     assert cluster.output_of('echo "[$SITE]"', "-l", "login_shell=always", *BASH) == "[here]\n"
 

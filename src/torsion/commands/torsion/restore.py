@@ -33,7 +33,9 @@ from torsion.store.sqlite import SqliteStore
 from torsion.store.stored_objects import StoreContents
 
 _SCHEDULING_IS_OFF = (
-    "Scheduling is off. Run `torsion doctor`, and then `qmgr -c 'set server scheduling = true'`."
+    "Scheduling is off. Delete the waiting jobs that have run since the backup was taken;"
+    " `qstat -i` lists all that wait.\n"
+    "Then run `qmgr -c 'set server scheduling = true'`, and `torsion doctor`."
 )
 
 
@@ -211,7 +213,10 @@ def _print_result(
         print(f"The store that it replaces is kept as {old_store_path}, {RETENTION_TEXT}.")
     if changes.jobs:
         held_jobs = counted(len(changes.jobs), "job")
-        print(f"{held_jobs} with -r n may have run since; `qrls -h s` releases each.")
+        print(
+            f"The restore has held {held_jobs} with -r n, which may have run since the backup."
+            " Release any that has not run with `qrls -h s ID`."
+        )
     if path:
         print(*revocation_notes, _SCHEDULING_IS_OFF, sep="\n")
     elif changes.server.shared:

@@ -112,11 +112,11 @@ def _diagnose_complete(run: Run | None, info: api_types.Job) -> Diagnosis:
         ending = advice.NODE_OUT_OF_MEMORY
     else:
         ending = advice.when_complete(info)
-    all_advice = [
-        *ending.advice,
-        *advice.about_undelivered_output(info),
-        *advice.about_slow_login(run.login_s if run else 0.0, info.walltime_s),
-    ]
+    all_advice = [*ending.advice, *advice.about_undelivered_output(info)]
+    # A script that fails at once is shorter than any login, so the advice would only mislead.
+    # Negative statuses are Torsion's own, and a slow login may be why the walltime ran out.
+    if run and info.exit_status is not None and info.exit_status <= 0:
+        all_advice += advice.about_slow_login(run.login_s, info.walltime_s)
     return Diagnosis(ending.summary, all_advice)
 
 
