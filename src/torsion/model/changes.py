@@ -15,6 +15,7 @@ from torsion.model.run import Run
 from torsion.model.scheduler_records import FairshareUsage, Reservation, SchedulerConfig
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 from torsion.model.sister_release import SisterRelease
+from torsion.model.sweep import RowBlock, TableClaim
 
 
 class HistoryKind(StrEnum):
@@ -30,6 +31,8 @@ class HistoryKind(StrEnum):
     ABORTED = "A"
     NOTED = "n"
     MAIL_DUE = "m"
+    RESUBMITTED = "r"  # The detail is the id of the job that `torsion rerun` made from this one.
+    DEPENDANT_ABORTED = "d"  # The detail is the id of a job that waited for this one.
     NODE_WARNING = "w"  # The detail is the node's name, a space, and the node's warning.
 
     @property
@@ -64,6 +67,8 @@ class Changes(Struct):
     jobs: dict[int, Job] = {}
     specs: dict[int, JobSpec] = {}
     contents: dict[bytes, bytes] = {}  # Scripts and environments, by digest.
+    row_blocks: dict[tuple[bytes, int], RowBlock] = {}  # By table and first row.
+    table_claims: dict[tuple[bytes, int], TableClaim] = {}  # By table and job number.
     runs: dict[tuple[int, int], Run] = {}  # By job number and attempt.
     history: list[HistoryEvent] = []
     # By user and request id: when the request was answered, and the encoded answer.
@@ -87,6 +92,9 @@ class Changes(Struct):
     authority: bytes | None = None  # The CA's key and certificate.
     cursors: dict[str, bytes] = {}  # By name: how far accounting, mail and the like have got.
     pruning: Pruning | None = None
+
+    def claim(self, claim: TableClaim) -> None:
+        self.table_claims[claim.table, claim.number] = claim
 
     def __bool__(self) -> bool:
         return self != _NOTHING

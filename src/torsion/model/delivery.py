@@ -11,6 +11,7 @@ class Delivery(Struct, frozen=True, array_like=True):
     element: int | None
     attempt: int
     hosts: tuple[str, ...] = ()  # The hosts that the output goes to, once they are known.
+    in_doubt: bool = False  # Some output may have been delivered by a process that was killed.
 
     @property
     def key(self) -> str:

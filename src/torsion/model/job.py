@@ -8,7 +8,8 @@ from msgspec import Meta, Struct, field
 from torsion.model.bounds import WholeSeconds
 from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import RequestGroup
+from torsion.model.resource_request import RequestGroup, RetryState
+from torsion.model.sweep import Sweep
 
 
 class JobState(StrEnum):
@@ -30,6 +31,8 @@ class Condition(StrEnum):
     SUCCEEDED = "afterok"
     FAILED = "afternotok"
     ENDED = "afterany"
+    # Each element waits for the element of the other array that has its index, its namesake.
+    NAMESAKE_SUCCEEDED = "aftercorr"
 
 
 class Dependency(Struct, frozen=True, array_like=True, gc=False):
@@ -40,6 +43,8 @@ class Dependency(Struct, frozen=True, array_like=True, gc=False):
     element: int | None
     on_array: bool  # Whether the other job is an array.
     count: int = 0  # How many elements must meet the condition. 0 means the array as a whole.
+    # A job's dependencies that have the same number here are alternatives, unless it is 0.
+    choice: int = 0
 
 
 class Outcome(Struct, frozen=True, array_like=True):
@@ -87,6 +92,8 @@ class Job(Struct, array_like=True, gc=False):
     # The elements that were requeued because a node ran out of memory. A plain job counts as 0.
     oom_requeued: Ranges = Ranges()
     set_aside: SetAside | None = None
+    # By element, for those that wait for a retry. A plain job counts as 0.
+    retries: dict[int, RetryState] | None = None
 
     @property
     def place_in_queue(self) -> int:
@@ -105,6 +112,10 @@ class Job(Struct, array_like=True, gc=False):
     def may_requeue_on_oom(self, element: int | None) -> bool:
         """Whether it gets another run if its node runs out of memory. It gets one only once."""
         return self.rerunnable is not False and (element or 0) not in self.oom_requeued
+
+    def retry_of(self, element: int | None) -> RetryState | None:
+        """Returns the retry that the job or element waits for."""
+        return self.retries.get(element or 0) if self.retries else None
 
     @property
     def dependent(self) -> bool:
@@ -219,6 +230,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     # Which of HOME and TMPDIR the user passed by name, and not merely with all others through -V.
     named_variables: tuple[str, ...] = ()
     damage: str = ""  # Why the real record cannot be read, if this is only a substitute for it.
+    is_command: bool = False  # It has no script. Its `arguments` are a program and its arguments.
+    sweep: Sweep | None = None
+    # Its two paths are directories, in which the output of all its elements is collected.
+    collects_output: bool = False
+    rerun_of: int | None = None  # The number of the job from which `torsion rerun` made it.
 
     def resources_of(self, attempt: int) -> dict[str, str]:
         """Returns the resources that were in force for one of the job's runs."""

@@ -1,18 +1,31 @@
 """An array job's elements, as ranges and counts.
 
 An element's index is the number that the user sees. The ranges hold positions instead: position p
-is index `first + p * step`, so `1-1000000:2` is one range. How each element ended is only in its
-run's record, so the array's record stays small even when every second element fails.
+is index `first + p * step`, so `1-1000000:2` is one range. The array knows which elements did not
+succeed. Their exit statuses, and all else about an element, are only in the records of its runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import gcd
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torsion.model.ranges import Ranges
+
+
+class Cancellation(Struct, array_like=True):
+    """The elements that were ended for one reason while they waited. They have no run to say so."""
+
+    comment: str
+    exit_status: int | None = None
+    by_dependency: bool = False
+    positions: Ranges = Ranges()
+
+
+DELETED_WHILE_WAITING = Cancellation("deleted while it waited")
 
 
 class JobArray(Struct, array_like=True):
@@ -23,7 +36,8 @@ class JobArray(Struct, array_like=True):
     every: Ranges  # All its elements.
     waiting: Ranges  # The elements that are neither running nor finished.
     limit: int | None = None  # How many elements may run at once.
-    holds: dict[str, Ranges] = {}  # By the letter of the hold.
+    # By the letter of the hold. An `aftercorr` dependency is a hold too, with a longer name.
+    holds: dict[str, Ranges] = {}
     running: int = 0
     succeeded: int = 0
     failure: tuple[int, int] | None = None  # The lowest index that failed, and its exit status.
@@ -39,6 +53,14 @@ class JobArray(Struct, array_like=True):
     # The waiting elements that have no hold, or None if no element has a hold. It is kept up to
     # date because the time to work it out grows with the number of gaps in the ranges.
     unheld: Ranges | None = None
+    failed: Ranges = Ranges()  # The elements whose last run failed or was deleted.
+    own_failures: int = 0  # How many of those were not deleted.
+    cancellations: list[Cancellation] = []
+    # Positions that are not among its elements, because they succeeded in an earlier job.
+    skipped: Ranges = Ranges()
+    # The numbers of the arrays in its `aftercorr` dependencies. Each inner tuple has alternatives.
+    follows: tuple[tuple[int, ...], ...] = ()
+    raised: Ranges = Ranges()  # The elements that wait for a retry with more memory or time.
 
     def __post_init__(self) -> None:
         if self.holds and self.unheld is None:
@@ -77,6 +99,64 @@ class JobArray(Struct, array_like=True):
         """Returns the positions of those of these indices that the array has."""
         return self._positions(indices, max_ranges) & self.every
 
+    def positions_of(self, indices: Iterable[int | None]) -> Ranges:
+        """Returns the positions of some elements. None, which stands for a whole job, has none."""
+        positions = (self.position(index) for index in indices if index is not None)
+        return Ranges.of((position, position + 1) for position in positions)
+
+    def namesakes_of(self, other: JobArray, positions: Ranges) -> Ranges:
+        """Converts another array's positions to this array's, so that the indices stay the same.
+
+        Of the result, only the positions of indices that both arrays have mean anything.
+        """
+        if (self.first, self.step) == (other.first, other.step):
+            return positions
+        index_spans = (
+            (other.index(start), other.index(stop - 1)) for start, stop in positions.spans()
+        )
+        return Ranges.of(
+            (max(0, self._position_from(lowest)), self._position_from(highest + 1))
+            for lowest, highest in index_spans
+        )
+
+    def first_missing_from(self, other: JobArray) -> int | None:
+        """Returns an index that this array has, and that the other neither has nor has skipped."""
+        for start, stop in self.every.spans():
+            # If the first two indices of a range are on the other array's step, all of them are.
+            for position in range(start, min(stop, start + 2)):
+                if other.position(self.index(position)) < 0:
+                    return self.index(position)
+        missing = self.every - self.namesakes_of(other, other.every | other.skipped)
+        return self.index(missing.lowest) if missing else None
+
+    def positions_in(self, indices: Ranges) -> Ranges:
+        """Returns the positions of those of a set of indices that the array has."""
+        spans = (
+            (max(0, self._position_from(start)), self._position_from(stop))
+            for start, stop in indices.spans()
+        )
+        return Ranges.of(spans) & self.every
+
+    def skip(self, positions: Ranges) -> None:
+        """Leaves some elements out of a new array, because they have succeeded before."""
+        self.every = self.waiting = self.every - positions
+        self.skipped |= positions
+
+    def unsuccessful(self, positions: Ranges) -> Ranges:
+        """Returns those of the positions whose elements have failed or were cancelled."""
+        found = self.failed & positions
+        for cancellation in self.cancellations:
+            found |= cancellation.positions & positions
+        return found
+
+    def finished(self, running: Iterable[int | None]) -> Ranges:
+        """Returns the elements that have ended, given the indices of those that have a run."""
+        return self.every - self.waiting - self.positions_of(running)
+
+    def cancellation_of(self, index: int) -> Cancellation | None:
+        position = self.position(index)
+        return next((each for each in self.cancellations if position in each.positions), None)
+
     def ready(self) -> Ranges:
         """Returns the waiting elements that have no hold."""
         return self.waiting if self.unheld is None else self.unheld
@@ -104,6 +184,16 @@ class JobArray(Struct, array_like=True):
         if self.unheld is not None:
             self.unheld = self.unheld - positions if self.waiting else Ranges()
 
+    def cancel(self, positions: Ranges, reason: Cancellation) -> None:
+        """Drops these waiting elements, and notes why. The reason's own positions are ignored."""
+        self.drop(positions)
+        self.raised -= positions
+        for earlier in self.cancellations:
+            if earlier.comment == reason.comment:
+                earlier.positions |= positions
+                return
+        self.cancellations = [*self.cancellations, replace(reason, positions=positions)]
+
     def hold(self, kind: str, positions: Ranges) -> None:
         if positions:
             self.unheld = Ranges() if positions is self.every else self.ready() - positions
@@ -120,8 +210,15 @@ class JobArray(Struct, array_like=True):
             self.unheld = self.ready() | self._without_held(self.waiting_among(positions))
 
     def fresh(self) -> Ranges:
-        """Returns the ready elements that have no image, and so start from their beginning."""
-        return self.ready() - self.saved if self.saved else self.ready()
+        """Returns the ready elements that start from their beginning, with the job's own request."""
+        if self.saved or self.raised:
+            return self.ready() - self.saved - self.raised
+        return self.ready()
+
+    def is_held(self, index: int) -> bool:
+        """Whether an element has a hold, or waits for its namesake in another array."""
+        position = self.position(index)
+        return any(position in held for held in self.holds.values())
 
     def holds_on(self, index: int) -> str:
         """Returns the letters of an element's holds."""

@@ -27,6 +27,8 @@ class Reason(Enum):
     INVALID_RESOURCE = auto()  # resource
     INVALID_CHUNKS = auto()
     CONFLICTING_RESOURCES = auto()  # first, second
+    INVALID_SWEEP = auto()
+    NOTHING_TO_RERUN = auto()
 
     # The caller may not do this.
     USER_BARRED = auto()

@@ -14,8 +14,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from torsion.model.job import Condition, PlainOptions
+from torsion.model.ranges import Ranges
 from torsion.model.resource_request import Chunk, Mechanism
 from torsion.model.settings import LoginShell
+from torsion.model.sweep import Sweep
 
 
 class Arrangement(StrEnum):
@@ -84,6 +86,10 @@ class Resources(Struct, frozen=True, kw_only=True):
     login_shell: LoginShell | None = None
     prologue: str = ""
     epilogue: str = ""
+    retries: int | None = None
+    retry_memory_factor: float | None = None
+    retry_time_factor: float | None = None
+    max_failures: int | None = None
     recorded: dict[str, str] = {}  # Those that have no effect, such as the site's `extra_resc`.
     spelling: dict[str, str] = {}
 
@@ -118,6 +124,7 @@ class DependencyTerm(NamedTuple):
     element: int | None = None
     is_array: bool = False  # The other job must be an array.
     needed: int = 0  # How many of the array's elements must meet the condition. 0 means all.
+    choice: int = 0  # The terms that have the same number here are alternatives, unless it is 0.
 
 
 class Dependencies(NamedTuple):
@@ -216,6 +223,23 @@ class SubmitRequest(JobOptions, kw_only=True):
     job_type: str = ""
     moab_variables: bool = False
     command_line: str = ""  # For listings.
+    is_command: bool = False  # It has no script. Its `arguments` are a program and its arguments.
+    sweep: Sweep | None = None  # Its rows are stored already. The array has an index for each.
+    skipped: Ranges = Ranges()  # The indices that are left out, as they have succeeded before.
+
+
+class ResubmitRequest(JobOptions, kw_only=True):
+    """A new job that is made from a stored one. The options replace those of the stored job."""
+
+    indices: tuple[range, ...] | None = None  # Only these elements of an array.
+    failed_only: bool = False
+    # Only what a failed dependency ended, and what no other rerun has taken care of since.
+    aborted_only: bool = False
+    skipped: Ranges = Ranges()  # The indices that are left out, as they have succeeded before.
+    name: str | None = None
+    queue: str = ""
+    slot_limit: int | None = None
+    held: bool = False
 
 
 class ModifyRequest(JobOptions, kw_only=True):

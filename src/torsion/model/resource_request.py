@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -51,12 +52,38 @@ class Checkpointing(Struct, frozen=True, array_like=True):
     directory: bytes = b""  # Where images are written. It is empty for the node's own directory.
 
 
+class FailurePolicy(Struct, frozen=True, array_like=True):
+    """What is done when a run of a job fails."""
+
+    retries: int = 0  # For the job, or for each element.
+    # What the limit is multiplied by for a retry, after a run was killed for exceeding it.
+    memory_factor: float = 1.0
+    time_factor: float = 1.0
+    max_failures: int = 0  # After so many, an array starts no more elements. 0 means no limit.
+
+
+class RetryState(Struct, frozen=True, array_like=True):
+    """How far the retries of a job or an element have got."""
+
+    count: int = 0
+    # The raised limits. 0 means that the job's own request holds.
+    memory_bytes: int = 0
+    walltime_s: int = 0
+    # What the failed runs have used.
+    spent_walltime_s: float = 0.0
+    spent_cpu_s: float = 0.0
+
+    @property
+    def is_raised(self) -> bool:
+        return bool(self.memory_bytes or self.walltime_s)
+
+
 class ResumePlaceholder(Struct, frozen=True, array_like=True):
     """Marks a request group as the resume placeholder of one interrupted job or element."""
 
     number: int
     element: int | None
-    suspended: bool  # Whether it resumes a suspended run. Otherwise it restarts from an image.
+    suspended: bool  # Whether it resumes a suspended run. Otherwise it starts a new run.
 
 
 class ResourceRequest(Struct, frozen=True, array_like=True):
@@ -82,6 +109,25 @@ class ResourceRequest(Struct, frozen=True, array_like=True):
     @property
     def gpus(self) -> int:
         return sum(chunk.count * chunk.gpus for chunk in self.chunks)
+
+    @property
+    def total_memory_bytes(self) -> int:
+        """The job's memory, whether it was given as a total or for each chunk."""
+        of_chunks = sum(chunk.count * chunk.memory_bytes for chunk in self.chunks)
+        return max(self.memory_bytes, of_chunks)
+
+    def raised_to(self, retry: RetryState) -> "ResourceRequest":
+        """Returns the request of a retry. More memory is divided among the chunks as before."""
+        request = replace(self, walltime_s=retry.walltime_s or self.walltime_s)
+        old_bytes, new_bytes = self.total_memory_bytes, retry.memory_bytes
+        if not (old_bytes and new_bytes):
+            return request
+        chunks = [
+            replace(chunk, memory_bytes=chunk.memory_bytes * new_bytes // old_bytes)
+            for chunk in self.chunks
+        ]
+        memory_bytes = self.memory_bytes * new_bytes // old_bytes
+        return replace(request, chunks=tuple(chunks), memory_bytes=memory_bytes)
 
     def as_one_chunk(self) -> Chunk:
         """Returns a chunk that asks for all the request's pieces together on one node."""
@@ -126,3 +172,10 @@ class RequestGroup(Struct, frozen=True, array_like=True, cache_hash=True):
     # A signal to send to the job, and how many seconds before the end of its walltime.
     warning: tuple[int, int] | None = None
     placeholder: ResumePlaceholder | None = None
+    failure_policy: FailurePolicy | None = None
+
+    def raised_to(self, retry: RetryState | None) -> "RequestGroup":
+        """Returns the group of a run that may be a retry with more memory or time."""
+        if retry is None or not retry.is_raised:
+            return self
+        return replace(self, request=self.request.raised_to(retry))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torsion.model.bounds import MAX_AMOUNT, MAX_SECONDS, Int32, Seconds
 from torsion.model.job import Outcome
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import Checkpointing, Mechanism
+from torsion.model.resource_request import Checkpointing, Mechanism, RetryState
 
 
 class RunId(NamedTuple):
@@ -342,7 +342,9 @@ class RunOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     spool_dir: str = ""  # Empty for the first node's own spool.
     note: str = ""  # Where the output is, if that is not where it was meant to go.
     loss: str = ""  # What is missing from the output or from the staged files.
-    suffixes: dict[str, bytes] = {}  # By stream: what was added to the name of its file.
+    # By stream: what was added to the name of its file. For collected output, that is its place
+    # within the directory; see `torsion.pbs.collected_output`.
+    suffixes: dict[str, bytes] = {}
 
     @property
     def trouble(self) -> str:
@@ -401,6 +403,8 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     resumptions: Resumptions | None = None
     # The incarnation of the store that ordered the run, if a backup has been restored since.
     incarnation: str | None = None
+    retry: RetryState | None = None  # It is set if the run is a retry.
+    was_retried: bool = False  # Whether it failed, and its job was requeued for a retry.
 
     # These properties read the state. They are used very often, so for speed none calls another.
 
@@ -441,6 +445,15 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     def outcome(self) -> Outcome | None:
         """The outcome that the run gave its job. A run whose job was requeued never has one."""
         return self.state.outcome
+
+    @property
+    def own_end(self) -> Outcome | None:
+        """How the run itself ended. Unlike `outcome`, a run that was retried has one too."""
+        result = self.result
+        if not (self.was_retried and result):
+            return self.outcome
+        ended_at = max(result.at, self.started_at)
+        return Outcome(ended_at, result.exit_status, result.note)
 
     def termination_or_blank(self) -> Termination:
         """Returns the run's termination. An active run gets a blank one, for its next state."""

@@ -17,6 +17,9 @@ NO_CRIU = "there is no criu on the PATH of pbs_mom"
 JOB_START = "jobstart"
 JOB_END = "jobend"
 
+# A hidden property of the nodes that can run a job that has no script. Release 0.1.0 cannot.
+RUNS_COMMANDS = "(a release that can run commands)"
+
 
 class LoginShell(StrEnum):
     """Whether a job's script runs in a login shell."""

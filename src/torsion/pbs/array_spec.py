@@ -1,13 +1,17 @@
 """The indices of an array: `1-100`, `1,3,7-9`, `1-50:2`, `1-100%10` and Moab's `[1-100]`."""
 
 import re
+from collections.abc import Iterable
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from torsion.pbs import errors, input_limits
 from torsion.pbs.escaping import is_number
 
 if TYPE_CHECKING:
+    from torsion.model.job_array import JobArray
     from torsion.model.job_request import ArrayRequest
+    from torsion.model.ranges import Ranges
 
 _RANGE = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([0-9]{1,15}))?)?")
 
@@ -26,6 +30,21 @@ def format_array(array: "ArrayRequest") -> str:
         return array.spelling
     indices = ",".join(map(_format_range, array.indices))
     return f"{indices}%{array.limit}" if array.limit else indices
+
+
+def format_indices(array: "JobArray", positions: "Ranges", max_ranges: int) -> str:
+    """Returns the indices at some positions, such as `1-5,9`. A longer list ends in `,...`."""
+    ranges = (
+        range(array.index(start), array.index(stop - 1) + 1, array.step)
+        for start, stop in positions.spans()
+    )
+    return format_ranges(ranges, max_ranges)
+
+
+def format_ranges(ranges: Iterable[range], max_ranges: int) -> str:
+    texts = list(map(_format_range, islice(ranges, max_ranges + 1)))
+    texts[max_ranges:] = ["..."] if len(texts) > max_ranges else []
+    return ",".join(texts)
 
 
 def parse_limit(text: str) -> int:

@@ -17,6 +17,7 @@ _AFTER = {
     "afterok": Condition.SUCCEEDED,
     "afternotok": Condition.FAILED,
     "afterany": Condition.ENDED,
+    "aftercorr": Condition.NAMESAKE_SUCCEEDED,
     "afterokarray": Condition.SUCCEEDED,
     "afternotokarray": Condition.FAILED,
     "afteranyarray": Condition.ENDED,
@@ -36,17 +37,18 @@ _ID_WITH_COUNT = re.compile(r"([0-9]+\[\].*?)\[([0-9]{1,15})\](.*)")
 # The text may be long, and it is read twice: first to find the records that the request needs.
 @lru_cache(maxsize=1)
 def parse_depend(text: str, server: str) -> Dependencies:
-    """Reads `afterok:1:2,afterokarray:3[][5],beforeany:4,on:2`.
+    """Reads `afterok:1:2,afterokarray:3[][5],beforeany:4,on:2,afterok:5?afterany:6`.
 
     Every type of dependency can be used with plain jobs and with arrays.
     """
     after: list[DependencyTerm] = []
     before: list[DependencyTerm] = []
     expected = 0
-    for clause in _split(text, ","):
-        name, *ids = (part.strip() for part in _split(clause, ":"))
-        name = name.lower()
-        if name == "on":
+    for position, clause in enumerate(_split(text, ","), 1):
+        name, ids = _type_and_ids(clause)
+        if "?" in clause:
+            after += _alternatives(clause, position, server)
+        elif name == "on":
             if len(ids) != 1 or not is_number(ids[0]):
                 raise _illegal(clause, "on takes a count, such as on:2")
             expected += int(ids[0])
@@ -70,6 +72,26 @@ def _split(text: str, separator: str) -> Iterator[str]:
             yield text[start : found.start()]
             start = found.end()
     yield text[start:]
+
+
+def _type_and_ids(clause: str) -> tuple[str, list[str]]:
+    name, *ids = (part.strip() for part in _split(clause, ":"))
+    return name.lower(), ids
+
+
+def _alternatives(clause: str, choice: int, server: str) -> list[DependencyTerm]:
+    """Reads `afterok:1:2?afterany:3`. As in Slurm, any one of the three ids is enough."""
+    terms: list[DependencyTerm] = []
+    for alternative in clause.split("?"):
+        name, ids = _type_and_ids(alternative)
+        if name not in _AFTER:
+            raise _illegal(clause, f"each side of a ? starts with one of {', '.join(_AFTER)}")
+        if any(split_range(text)[1] for text in ids):
+            raise _illegal(clause, "a range of elements cannot be one of several alternatives")
+        terms += _terms_of_clause(clause, _AFTER[name], ids, server)
+        if len(terms) > input_limits.ALTERNATIVES:
+            raise _illegal(clause, f"it has more than {input_limits.ALTERNATIVES} alternatives")
+    return [term._replace(choice=choice) for term in terms]
 
 
 def _terms_of_clause(

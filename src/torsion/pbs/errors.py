@@ -37,6 +37,7 @@ UNKNOWN_NODE = (216, "Unknown node ")
 NODE_EXISTS = (225, "Node name already exists")
 USERS_QUEUE_FULL = (228, "Maximum number of jobs already in queue for user")
 BAD_ARRAY = (235, "Bad Job Array Request")
+NOTHING_TO_RERUN = (1, "nothing to rerun")
 BAD_JOB_ID = (1, "illegally formed job identifier")
 
 

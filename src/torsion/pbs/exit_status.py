@@ -13,6 +13,14 @@ HUNG_UP = 129
 NO_SHELL = 254
 DELETED = 271
 
+# A run's end has this note if the run may not be over, whatever its status is.
+UNKILLABLE_NOTE = "some of its processes could not be killed"
+
+
+def calls_for_retry(status: int, note: str) -> bool:
+    """Whether a run that ended in this way is followed by a retry, if its job has one left."""
+    return status not in (0, DELETED) and UNKILLABLE_NOTE not in note
+
 
 def from_exit_code(code: int) -> int:
     """Converts Python's exit code, which is negative for a signal, to what a shell would report."""

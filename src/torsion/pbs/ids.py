@@ -39,6 +39,16 @@ def parse_id(text: str, server: str) -> JobRef:
     return JobRef(int(number), int(element) if element else None, bool(brackets))
 
 
+def is_id(text: str) -> bool:
+    """Whether the text has the form of a job's id, which may name a range of elements."""
+    return _ID.fullmatch(split_range(text)[0]) is not None
+
+
+def number_in(job_id: str) -> int:
+    """Returns the number in an id that `format_id` has made."""
+    return int(job_id.partition(".")[0].partition("[")[0])
+
+
 def split_range(text: str) -> tuple[str, str | None]:
     """Splits `12[3-5]` into the array's id and the indices. Any other id has no indices."""
     match = _ID_WITH_RANGE.fullmatch(text)

@@ -7,6 +7,10 @@ VARIABLE_BYTES = 128 * 1024 - 1
 NAME_CHARACTERS = 256
 PATH_BYTES = 4095
 DEPENDENCIES = 10_000
+ALTERNATIVES = 100  # The dependencies that `?` joins.
+FOLLOWED_ARRAYS = 100  # The `aftercorr` dependencies of one array.
+SWEEP_COLUMNS = 1000
+SWEEP_BYTES = 1024 * 1024 * 1024
 # The parts of `nodes` or `select`, and the hosts of a list with ranges.
 CHUNKS = 10_000
 STAGED_PATHS = 1000

@@ -20,19 +20,23 @@ from torsion.model.job_request import (
     MailPoint,
     ModifyRequest,
     Resources,
+    ResubmitRequest,
     StagedFile,
     SubmitRequest,
 )
+from torsion.model.ranges import Ranges
 from torsion.model.settings import Server
 from torsion.pbs import checkpoint_spec, errors, moab_extensions, qsub_option_table, resources
-from torsion.pbs.array_spec import parse_array, parse_limit
+from torsion.pbs.array_spec import parse_array, parse_indices, parse_limit
 from torsion.pbs.depend import parse_depend
 from torsion.pbs.escaping import one_line
+from torsion.pbs.ids import parse_id, split_range
 
 if TYPE_CHECKING:
-    from torsion.protocol.requests import Alter, Options, Submit
+    from torsion.protocol.requests import Alter, Options, Resubmit, Submit
 
 Value = TypeVar("Value")
+_NO_INDICES = Ranges()
 # By key of the `alter` message. Each resource is a field of its own.
 _ALTERED_FIELDS = {
     option.sent_as: option.field
@@ -65,6 +69,30 @@ def submit_request(message: Submit, server: Server, user: str, host: str) -> Sub
         job_type=message.job_type,
         moab_variables=message.moab_variables,
         command_line=message.submit_args,
+        is_command=message.is_command,
+        sweep=message.sweep,
+        skipped=Ranges.of(message.skipped) if message.skipped else _NO_INDICES,
+        **options,
+    )
+
+
+def resubmit_request(message: Resubmit, server: Server, user: str, host: str) -> ResubmitRequest:
+    """`user` and `host` say who sent the message."""
+    options = _common_fields(message, server, user, host)
+    if message.depend is not None:
+        options["dependencies"] = _new_dependencies(message.depend, server)
+    job_id, indices = split_range(message.job)
+    if (element := parse_id(job_id, server.name).element) is not None:
+        indices = str(element)
+    return ResubmitRequest(
+        indices=None if indices is None else tuple(parse_indices(indices)),
+        failed_only=message.failed_only,
+        aborted_only=message.aborted_only,
+        skipped=Ranges.of(message.skipped),
+        name=message.name,
+        queue=message.destination,
+        slot_limit=message.slot_limit,
+        held=message.held,
         **options,
     )
 
@@ -76,10 +104,8 @@ def modify_request(message: Alter, server: Server, owner: str, host: str) -> Mod
         options["slot_limit"] = _parse_field("slot_limit", parse_limit, message.slot_limit)
     if message.holds is not None:
         options["holds"] = _holds(message.holds)
-    if message.depend:
-        options["dependencies"] = _dependencies(message.depend, server)
-    elif message.depend is not None:
-        options["dependencies"] = Dependencies()
+    if message.depend is not None:
+        options["dependencies"] = _new_dependencies(message.depend, server)
     return ModifyRequest(
         name=message.name,
         checkpoint_name=message.checkpoint_name,
@@ -146,6 +172,11 @@ def _parse_array(text: str) -> ArrayRequest:
 
 def _dependencies(depend: str, server: Server) -> Dependencies:
     return _parse_field("dependencies", lambda text: parse_depend(text, server.name), depend)
+
+
+def _new_dependencies(depend: str, server: Server) -> Dependencies:
+    """Reads the dependencies that replace a job's own. An empty text removes them."""
+    return _dependencies(depend, server) if depend else Dependencies()
 
 
 def _check_user_list(user_list: str, owner: str, host: str) -> None:

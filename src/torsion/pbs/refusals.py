@@ -39,6 +39,8 @@ _WORDINGS = {
     Reason.INVALID_RESOURCE: _Wording(errors.BAD_VALUE, "for {resource_list}.{resource}"),
     Reason.INVALID_CHUNKS: _Wording(errors.BAD_SYNTAX),
     Reason.CONFLICTING_RESOURCES: _Wording((4, "Jobs may not mix -l {first} with -l {second}")),
+    Reason.INVALID_SWEEP: _Wording(errors.BAD_REQUEST),
+    Reason.NOTHING_TO_RERUN: _Wording(errors.NOTHING_TO_RERUN),
     Reason.USER_BARRED: _Wording(errors.BAD_USER),
     Reason.NOT_PERMITTED: _Wording(errors.UNAUTHORIZED),
     Reason.GROUP_NOT_PERMITTED: _Wording(errors.BAD_GROUP),

@@ -26,11 +26,6 @@ def _count_cores(request: ResourceRequest, listed: dict[str, str]) -> int:
     return request.slots if "select" in listed else max(chunk.slots for chunk in request.chunks)
 
 
-def _total_memory_bytes(request: ResourceRequest) -> int:
-    of_chunks = sum(chunk.count * chunk.memory_bytes for chunk in request.chunks)
-    return max(request.memory_bytes, of_chunks)
-
-
 # The bounds that are plain numbers, each with the function that measures a job.
 _COUNTS: dict[str, Callable[[ResourceRequest, dict[str, str]], int]] = {
     **dict.fromkeys(("nodect", "nodes"), _count_nodes),
@@ -134,9 +129,9 @@ def _comparisons(
     parse = units.parse_size if name in resources.SIZES else units.parse_duration
     describe = units.format_size if name in resources.SIZES else units.format_duration
     if name == "mem":
-        asked = _total_memory_bytes(request)
+        asked = request.total_memory_bytes
     elif name == "pmem":
-        asked = _total_memory_bytes(request) // request.slots
+        asked = request.total_memory_bytes // request.slots
     else:
         asked = parse(listed.get(name, "0"))
     bound = parse(text)

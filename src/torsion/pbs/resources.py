@@ -11,7 +11,7 @@ from typing import Any
 
 from torsion.model.job_refusal import JobRefused, Reason, resource_field
 from torsion.model.job_request import Arrangement, Resources, Sharing, WarningSignal
-from torsion.model.resource_request import ResourceRequest
+from torsion.model.resource_request import ResourceRequest, RetryState
 from torsion.model.settings import LoginShell
 from torsion.pbs import (
     attribute_types,
@@ -23,6 +23,7 @@ from torsion.pbs import (
     signals,
     units,
 )
+from torsion.pbs.escaping import is_number
 from torsion.pbs.moab_extensions import HINTS
 
 # The ways to give a job's size, which exclude each other.
@@ -37,7 +38,13 @@ SIZES = {
 }
 TIMES = {"walltime": "walltime_s", "cput": "cpu_s", "pcput": "process_cpu_s"}
 
-_SYNONYMS = {"mppwidth": "procs", "size": "procs", "mppnppn": "tpn", "mppmem": "pmem"}
+_SYNONYMS = {
+    "mppwidth": "procs",
+    "size": "procs",
+    "mppnppn": "tpn",
+    "mppmem": "pmem",
+    "retry_walltime": "retry_time",
+}
 # Other batch systems know these, so they deserve a better answer than "no such resource".
 _ADVICE = {
     **dict.fromkeys(("nodect", "procct"), "is worked out from nodes=, procs= or select="),
@@ -67,6 +74,8 @@ _GENERIC_RESOURCE = re.compile(
 )
 _GPU_MODE = re.compile(rf"(?<=[0-9])(:({'|'.join(node_spec.GPU_MODES)}))+(?![\w.-])", re.IGNORECASE)
 _MAX_NICENESS = 19
+_MAX_RETRIES = 100
+_MAX_RETRY_FACTOR = 100
 
 
 def normalized(asked: dict[str, str], declared: Collection[str] = ()) -> dict[str, str]:
@@ -186,6 +195,15 @@ def as_list(resources: Resources, declared: Collection[str]) -> dict[str, str]:
     return {name: _normalize(name, text, declared) for name, text in listed.items()}
 
 
+def with_retry(listed: dict[str, str], retry: RetryState | None) -> dict[str, str]:
+    """Returns a job's resources, with the limits that a retry has raised."""
+    if retry and retry.memory_bytes:
+        listed = listed | {"mem": units.format_size(retry.memory_bytes)}
+    if retry and retry.walltime_s:
+        listed = listed | {"walltime": units.format_duration(retry.walltime_s)}
+    return listed
+
+
 def parse_generic(text: str) -> tuple[tuple[str, int], ...]:
     """Reads the generic resources in `matlab:2+ansys`. A count may also follow `+`, `@` or `=`."""
     counts: dict[str, int] = {}
@@ -284,6 +302,20 @@ def _normalize_niceness(text: str) -> str:
     return str(niceness)
 
 
+def _normalize_retries(text: str) -> str:
+    if not is_number(text) or int(text) > _MAX_RETRIES:
+        raise ValueError(f"{text[:200]!r} is not a whole number from 0 to {_MAX_RETRIES}")
+    return str(int(text))
+
+
+def _normalize_factor(text: str) -> str:
+    if not is_number(text.replace(".", "", 1)) or not 1 <= float(text) <= _MAX_RETRY_FACTOR:
+        raise ValueError(
+            f"{text[:200]!r} is not a factor from 1 to {_MAX_RETRY_FACTOR}, such as 1.5"
+        )
+    return f"{float(text):g}"
+
+
 def _normalize_login_shell(text: str) -> str:
     return attribute_types.one_of(LoginShell)(text).value
 
@@ -321,6 +353,9 @@ _NORMALIZERS: dict[str, Callable[[str], str]] = {
     "login_shell": _normalize_login_shell,
     "signal": _checked_by(signals.parse_warning),
     **dict.fromkeys(("prologue", "epilogue"), _normalize_script),
+    "retries": _normalize_retries,
+    **dict.fromkeys(("retry_mem", "retry_time"), _normalize_factor),
+    "max_failures": lambda text: str(node_spec.parse_optional_count(text)),
 }
 _HAVE_AN_EFFECT = _NORMALIZERS.keys() - {"other", *HINTS}
 # The resources that are exactly one field of `Resources`: the field, its parser and its formatter.
@@ -339,5 +374,9 @@ _FIELDS: dict[str, tuple[str, Callable[[str], Any], Callable[[Any], str]]] = {
     "login_shell": ("login_shell", LoginShell, str),
     "prologue": ("prologue", str, str),
     "epilogue": ("epilogue", str, str),
+    "retries": ("retries", int, str),
+    "retry_mem": ("retry_memory_factor", float, str),
+    "retry_time": ("retry_time_factor", float, str),
+    "max_failures": ("max_failures", int, str),
 }
 _NO_RESOURCES = Resources()

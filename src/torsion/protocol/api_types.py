@@ -41,6 +41,7 @@ class Elements(Struct, frozen=True):
     running: int
     succeeded: int
     failed: int  # This includes the elements that were deleted.
+    skipped: int = 0  # Indices that are not in `total`, because they succeeded in an earlier job.
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -75,6 +76,12 @@ class Job(Struct, frozen=True, kw_only=True):
     error_spool: str | None = None
     output_trouble: bool = False  # Some output is missing or undelivered, and `reason` says which.
     elements: Elements | None = None  # Set only for an array.
+    # The values of a sweep's element, by column, for its owner. A plain line has the key "".
+    row: dict[str, str] | None = None
+    # How many attempts have failed and were retried, and what those attempts used.
+    retries: int = 0
+    retried_walltime_s: float = 0.0
+    retried_cpu_s: float = 0.0
 
     @property
     def succeeded(self) -> bool:
@@ -82,7 +89,8 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def core_hours(self) -> float:
-        return self.slots * self.walltime_s / 3600
+        """The time for which the job had its slots, in all its attempts."""
+        return self.slots * (self.walltime_s + self.retried_walltime_s) / 3600
 
     @property
     def cpu_efficiency(self) -> float | None:
@@ -115,6 +123,26 @@ class Moment(Struct, frozen=True):
     text: str
 
 
+class FailedElement(Struct, frozen=True):
+    """An element that stands for those of a `FailureGroup` whose errors end alike."""
+
+    index: int
+    row: dict[str, str] | None
+    error_lines: list[str]  # The last lines of its standard error.
+    alike: int  # How many of the elements that were looked at it stands for, including itself.
+
+
+class FailureGroup(Struct, frozen=True):
+    """The elements of an array that have failed for one cause."""
+
+    cause: str
+    exit_status: int | None
+    count: int
+    indices: str  # Such as "3,17-20". A long list ends in "...".
+    nodes: dict[str, int] = {}  # How many of them failed on each node, with the most first.
+    examples: list[FailedElement] = []  # Only the array's owner gets these.
+
+
 class Explanation(Struct, frozen=True):
     """Why a job is in its present state and what to do about it, as `torsion why` shows."""
 
@@ -124,6 +152,57 @@ class Explanation(Struct, frozen=True):
     timeline: list[Moment]
     omitted: int = 0  # How many moments are left out of the middle of a long timeline.
     omitted_at: int = 0  # The index in `timeline` of the first moment after that gap.
+    failures: list[FailureGroup] = []  # For an array, with the largest group first.
+
+
+class Attempt(Struct, frozen=True):
+    """One run of a job or an element."""
+
+    node: str
+    started_at: float
+    walltime_s: float
+    peak_memory_bytes: int
+    exit_status: int | None  # None if the run goes on, or if it was interrupted.
+    reason: str
+
+
+class Spread(Struct, frozen=True):
+    """The range of one figure over an array's elements. A single job has three equal values."""
+
+    lowest: float
+    median: float
+    highest: float
+
+
+class Use(Struct, frozen=True):
+    """What a job's finished runs have used. A figure that was too small to measure is None."""
+
+    runs: int
+    walltime_s: Spread
+    cores: Spread | None  # CPU time divided by walltime.
+    memory_bytes: Spread | None
+
+
+class JobDetails(Struct, frozen=True, kw_only=True):
+    """A job's request, its relations and its use, as `torsion show` prints them."""
+
+    job: Job
+    resources: dict[str, str]  # As for -l.
+    directory: str  # Where the job starts. It is empty for the owner's home directory.
+    # For its owner: the script's arguments or, if it `is_command`, a program and its arguments.
+    arguments: list[str]
+    is_command: bool
+    columns: list[str] | None  # For a sweep.
+    indices: str  # For an array, as for -t.
+    dependencies: str  # Those that were never met, and any `aftercorr`, as for -W depend=.
+    rerun_of: str | None
+    reruns: list[str]
+    parents: list[str]  # The jobs that `dependencies` names.
+    aborted_dependants: list[str]  # The jobs that waited for this one, and were aborted.
+    attempts: list[Attempt]  # Empty for a whole array.
+    cancelled: list[FailureGroup]  # The elements that were ended while they waited.
+    use: Use | None = None
+    suggestion: str = ""  # A value for -l that fits the use better.
 
 
 class Finding(Struct, frozen=True):

@@ -225,6 +225,8 @@ class Start(Order, tag="start"):
     # From protocol 2 on, the order for a parallel run carries only the node's own allocation. This
     # field then lists all the nodes, packed by `node_list`, without the numbers of their slots.
     node_list: bytes = b""
+    has_retry_left: bool = False  # The job runs again if this run fails.
+    row: tuple[bytes, ...] = ()  # The values of a sweep's element, for the run's first node.
 
 
 class Launch(Order, tag="go"):
@@ -295,6 +297,8 @@ class Deliver(Order, tag="deliver"):
     streams: dict[str, tuple[str, bytes]]  # For each stream, the destination's host and path.
     suffix: bytes  # What to add to the name of each delivered file.
     drops_partial: bool  # The output replaces what an earlier run delivered at a checkpoint.
+    collected: bool = False  # The paths are directories, in which a sweep's output is collected.
+    in_doubt: bool = False  # A stream that is not in the spool may have been collected already.
 
 
 class Forget(Order, tag="forget"):

@@ -7,6 +7,7 @@ next page, or None on the last page.
 
 from msgspec import UNSET, Struct, UnsetType
 
+from torsion.model.run import Usage
 from torsion.pbs.errors import PbsError
 from torsion.protocol.requests import RequestMessage, WaitForRunChange
 
@@ -100,6 +101,47 @@ class JobPage(RequestMessage, tag="jobpage"):
     server: str = ""  # The server's name.
 
 
+class OutputFile(Struct, array_like=True, frozen=True):
+    """Where one stream of an element can be read."""
+
+    host: str
+    path: bytes  # It is empty if the stream is known to be empty.
+    spooled: bool
+
+
+class ElementResult(Struct, array_like=True, frozen=True, gc=False):
+    """The last run of one element."""
+
+    index: int
+    is_complete: bool
+    exit_status: int | None  # None while the run goes on.
+    comment: str
+    node: str
+    usage: Usage
+    retries: int
+    output: OutputFile | None = None
+
+
+class ResultPage(RequestMessage, tag="resultpage"):
+    """The server answers `ListResults` with one page of results, in order of index."""
+
+    results: list[ElementResult]
+    resume: int | None
+    first_waiting: int | None  # The lowest of the indices that were asked for and have yet to run.
+
+
+class RowPage(RequestMessage, tag="rowpage"):
+    """The server answers `ListRows` with some consecutive rows."""
+
+    columns: tuple[str, ...]
+    first_row: int
+    values: bytes  # Each is followed by a NUL.
+    # Each span is a first index, and the index after the last. Skipped rows count as succeeded.
+    succeeded: list[tuple[int, int]]
+    failed: list[tuple[int, int]]
+    resume: int | None
+
+
 class ObjectAttributes(Struct):
     """The attributes of the server, a queue or a node."""
 
@@ -175,4 +217,6 @@ Reply = (
     | Joined
     | Unfiltered
     | SubmitResults
+    | ResultPage
+    | RowPage
 )

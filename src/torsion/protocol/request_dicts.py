@@ -30,6 +30,12 @@ class SubmitManyDict(TypedDict):
     fingerprint: NotRequired[bytes]
 
 
+class UploadRowsDict(TypedDict):
+    type: Literal["uploadrows"]
+    table: bytes
+    blocks: Sequence[tuple[int, bytes]]
+
+
 class JobSelection(TypedDict, total=False):
     """The fields that say which jobs a bulk change is for."""
 
@@ -247,6 +253,32 @@ class ExplainJobDict(TypedDict):
     job: str
 
 
+class DescribeJobDict(TypedDict):
+    type: Literal["describejob"]
+    job: str
+
+
+class ListResultsDict(TypedDict, total=False):
+    type: Required[Literal["listresults"]]
+    job: Required[str]
+    failed_only: bool
+    stream: Literal["o", "e"] | None
+    resume: int
+
+
+class ListRowsDict(TypedDict):
+    type: Literal["listrows"]
+    job: str
+    resume: NotRequired[int]
+
+
+class FindSweepsDict(TypedDict):
+    type: Literal["findsweeps"]
+    arguments: Sequence[bytes]
+    start_dir: bytes
+    resume: NotRequired[int]
+
+
 class FollowEventsDict(TypedDict, total=False):
     type: Required[Literal["follow"]]
     after: int | None
@@ -362,6 +394,9 @@ PagedRequestDict = (
     | GetClusterInfoDict
     | GetAttributesDict
     | GetSchedulerStatusDict
+    | ListResultsDict
+    | ListRowsDict
+    | FindSweepsDict
 )
 # Each of these opens a brokered connection.
 StreamRequestDict = AttachToJobDict | TransferFilesDict | ReadOutputDict | AcceptAttachDict
@@ -369,6 +404,8 @@ RequestDict = (
     JobChangeDict
     | PagedRequestDict
     | SubmitManyDict
+    | UploadRowsDict
+    | DescribeJobDict
     | ConfigureDict
     | ReserveDict
     | UnreserveDict

@@ -19,8 +19,12 @@ from torsion.model.bounds import Amount, Seconds, WholeSeconds
 from torsion.model.job import PlainOptions, Umask
 from torsion.model.scheduler_records import CredentialKind
 from torsion.model.settings import Role
+from torsion.model.sweep import Sweep
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+Index = Annotated[int, Meta(ge=0, le=2**31)]
+IndexSpans = list[tuple[Index, Index]]  # Each is a first index, and the index after the last.
+Block = Annotated[bytes, Meta(max_length=2**21)]
 
 
 class Envelope(Struct, array_like=True):
@@ -88,6 +92,33 @@ class Submit(Options, tag="submit"):
     job_type: str = ""
     moab_variables: bool = field(name="from_msub", default=False)
     filtered: bool = False  # The script has been through a submit filter.
+    is_command: bool = False  # It has no script. Its `arguments` are a program and its arguments.
+    sweep: Sweep | None = None  # Its `table` is the name that the rows were uploaded under.
+    skipped: IndexSpans = []  # The elements to leave out, because they have succeeded before.
+
+
+class UploadRows(RequestMessage, tag="uploadrows"):
+    """`torsion run` sends a part of a sweep's table, before it submits the sweep."""
+
+    table: Annotated[bytes, Meta(max_length=32)]  # A random name that the client has made.
+    # Each is the number of a row, and the values from that row on, each followed by a NUL.
+    blocks: Annotated[list[tuple[Index, Block]], Meta(max_length=64)]
+
+
+class Resubmit(Options, tag="resubmit"):
+    """`torsion rerun` asks for a new job that is made from a stored one, with these changes."""
+
+    job: str  # It may name some of an array's elements.
+    failed_only: bool = False
+    # Only what a failed dependency ended, and what no other rerun has taken care of since.
+    aborted_only: bool = False
+    skipped: IndexSpans = []
+    name: str | None = None
+    destination: str = ""
+    slot_limit: Count | None = None
+    held: bool = False
+    host_filter: str = ""  # The submit filter of the caller's host, if that host has its own.
+    approved: frozenset[bytes] = frozenset()  # The digests of the jobs that the filter accepts.
 
 
 class SubmitMany(RequestMessage, tag="submitmany"):
@@ -373,6 +404,36 @@ class ExplainJob(RequestMessage, tag="explain"):
     job: str
 
 
+class DescribeJob(RequestMessage, tag="describejob"):
+    """`torsion show` asks what a job requested, and how it relates to other jobs."""
+
+    job: str
+
+
+class ListResults(RequestMessage, tag="listresults"):
+    """The Python API asks for one page of the results of those elements that have had a run."""
+
+    job: str  # An array, or some of its elements.
+    failed_only: bool = False
+    stream: Literal["o", "e"] | None = None  # Also say where each element has this stream.
+    resume: Count = 0  # The lowest index.
+
+
+class ListRows(RequestMessage, tag="listrows"):
+    """`--resume` asks for one page of a sweep's table, and which of those rows have succeeded."""
+
+    job: str
+    resume: Count = 0  # The lowest index.
+
+
+class FindSweeps(RequestMessage, tag="findsweeps"):
+    """`--resume` asks for the ids of the caller's sweeps that have this command and directory."""
+
+    arguments: tuple[bytes, ...]
+    start_dir: bytes
+    resume: Count = 0  # The lowest job number.
+
+
 class FollowEvents(RequestMessage, tag="follow"):
     """The Python API asks for the history events that follow a given event.
 
@@ -489,6 +550,8 @@ JobChange = (
 Change = (
     Submit
     | SubmitMany
+    | UploadRows
+    | Resubmit
     | JobChange
     | Swap
     | Manage
@@ -514,6 +577,10 @@ Query = (
     | Terminate
     | Backup
     | ExplainJob
+    | DescribeJob
+    | ListResults
+    | ListRows
+    | FindSweeps
     | FollowEvents
     | GetClusterInfo
     | SearchJobs

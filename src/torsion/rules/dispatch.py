@@ -47,6 +47,7 @@ from torsion.rules.jobs import (
     routing,
     set_aside,
     signal_jobs,
+    sweeps,
 )
 from torsion.rules.jobs.bulk_request import BulkRequest, Steps
 from torsion.rules.jobs.job_action import JobAction
@@ -197,6 +198,8 @@ def take_step(cluster: Cluster, bulk: BulkRequest) -> bool:
         send_reply(cluster, client, reply)
     for dependency, met in bulk.postponed.items():
         cluster.dependencies.decide(dependency, met=met)
+    for parent, positions in bulk.postponed_ends:
+        cluster.dependencies.announce_ends(parent, positions)
     dependencies.settle(cluster)
     return False
 
@@ -254,11 +257,15 @@ def demand_for_filter(cluster: Cluster, request: Change) -> Unfiltered | None:
 
 def jobs_named(cluster: Cluster, request: Change) -> list[JobRef]:
     """Returns the jobs that a request changes. A bad id is left out, for the rules to refuse."""
-    named: list[JobRef] = []
+    texts = []
     if isinstance(request, requests.JobChange | requests.Swap):
-        for text in request.jobs:
-            with suppress(errors.PbsError):
-                named.append(parse_id(split_range(text)[0], cluster.server.name))
+        texts = request.jobs
+    elif isinstance(request, requests.Resubmit):
+        texts = [request.job]
+    named: list[JobRef] = []
+    for text in texts:
+        with suppress(errors.PbsError):
+            named.append(parse_id(split_range(text)[0], cluster.server.name))
     return named
 
 
@@ -272,6 +279,12 @@ def parents_named(cluster: Cluster, request: Change) -> list[JobRef]:
             terms = (*depend.after, *depend.before)
             return [JobRef(term.number, term.element) for term in terms]
     return []
+
+
+def tables_named(user: str, request: Change) -> list[bytes]:
+    """Returns the keys of the tables that a request's new sweeps use."""
+    jobs = pbs_requests.submissions_in(request)
+    return [sweeps.table_key(user, job.sweep.table) for job in jobs if job.sweep]
 
 
 def _schedule(cluster: Cluster) -> None:
@@ -326,6 +339,10 @@ def _carry_out(cluster: Cluster, event: events.RequestReceived) -> Reply:
         raise errors.refusal(errors.SYSTEM, stored.failure)
     if isinstance(request, requests.Submit):
         return pbs_requests.submit(cluster, caller, request, stored)
+    if isinstance(request, requests.UploadRows):
+        return pbs_requests.upload_rows(cluster, caller, request)
+    if isinstance(request, requests.Resubmit):
+        return pbs_requests.resubmit(cluster, caller, request, stored)
     if isinstance(request, requests.Swap):
         return reorder_jobs.swap(cluster, caller, request, stored)
     return _ADMIN_RULES[type(request)](cluster, caller, request)

@@ -66,9 +66,14 @@ class StoredRecords(Struct):
 
     jobs: dict[int, Job] = {}  # The finished jobs that the request names.
     runs: dict[tuple[int, int], Run] = {}  # The last run of each element that it names.
-    # These two are only for the jobs that are to be altered or moved.
+    # These two are only for the jobs that are to be altered, moved or resubmitted.
     specs: dict[int, JobSpec] = {}
     variables: dict[int, bytes] = {}
+    # These two are only for a job that is to be resubmitted.
+    scripts: dict[int, bytes] = {}
+    # For that job and its parents: the jobs that reruns have made from each, newest first.
+    reruns: dict[int, list[Job]] = {}
+    uploaded_values: dict[bytes, int] = {}  # By table: how many values of it the store has.
     # Why the request must be refused: the store has no room for it, or a record is damaged.
     failure: str = ""
 
@@ -77,6 +82,9 @@ class StoredRecords(Struct):
         self.runs = {}
         self.specs = {}
         self.variables = {}
+        self.scripts = {}
+        self.reruns = {}
+        self.uploaded_values = {}
         self.failure = ""
 
 

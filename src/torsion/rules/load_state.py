@@ -132,12 +132,8 @@ def _load_jobs(cluster: Cluster, snapshot: Snapshot, faults: Mapping[int, int]) 
 
 
 def _positions_with_images(cluster: Cluster, number: int, array: JobArray) -> Ranges:
-    positions = [
-        array.position(element)
-        for element, progress in cluster.checkpoints.of(number).items()
-        if element is not None and progress.images
-    ]
-    return Ranges.of((position, position + 1) for position in positions)
+    by_element = cluster.checkpoints.of(number)
+    return array.positions_of(element for element in by_element if by_element[element].images)
 
 
 def _strip(cluster: Cluster, job: Job) -> None:
@@ -149,6 +145,10 @@ def _strip(cluster: Cluster, job: Job) -> None:
     job.awaits = ()
     job.expects = 0
     job.not_before = None
+    job.retries = None
+    if job.array:
+        job.array.follows = ()
+        job.array.raised = Ranges()
     images.forget(cluster, job, cluster.checkpoints.of(job.number))
 
 
@@ -235,6 +235,9 @@ def _end_as_lost(cluster: Cluster, job: Job, run: Run | None) -> None:
     element = run.element if run else None
     if job.array and element is None:
         element = _some_finished_element(cluster, job.number, job.array)
+        # Any of them may be the lost one, so nothing may rely on their success.
+        finished = job.array.finished(cluster.runs.of(job.number))
+        job.array.failed |= finished - job.array.unsuccessful(finished)
     if run:
         run.set_outcome(outcome)
         cluster.save_run(run)

@@ -3,7 +3,6 @@
 from torsion.shepherd.records import Ending, RunEnd
 
 STOPPED_BEFORE_BEGINNING = RunEnd(Ending.NEVER_BEGAN, "it was stopped before it began")
-UNKILLABLE_NOTE = "some of its processes could not be killed"
 
 
 def with_notes(end: RunEnd, *notes: str) -> RunEnd:

@@ -20,6 +20,8 @@ from torsion.model.job_array import JobArray
 from torsion.model.ranges import Bounds, Ranges
 
 KIND_PREFIX = "ranges of "
+# The fields of an array that are one set each. Their names are stored, so they must not change.
+_PLAIN_SETS = ("every", "waiting", "saved", "failed", "skipped", "raised")
 # One array's blocks, by the names of their rows.
 _BlocksByRow = dict[str, Bounds | None]
 # One array's blocks after the first, by the name of their set. A set that has none is left out.
@@ -142,8 +144,9 @@ def _later_blocks(array: JobArray) -> LaterBlocks:
 
 def _sets_of(array: JobArray) -> dict[str, Ranges]:
     """Returns the array's sets of elements, by name."""
-    # The names are stored, so they must not change when a field is renamed.
-    sets = {"every": array.every, "waiting": array.waiting, "saved": array.saved}
+    sets = {name: getattr(array, name) for name in _PLAIN_SETS}
+    for position, cancellation in enumerate(array.cancellations):
+        sets[f"cancelled{position}"] = cancellation.positions
     if array.unheld is not None:
         sets["unheld"] = array.unheld
     return sets | array.holds
@@ -154,9 +157,11 @@ def _map_sets(array: JobArray, change: Callable[[str, Ranges], Ranges]) -> JobAr
     sets = {name: change(name, ranges) for name, ranges in _sets_of(array).items()}
     return replace(
         array,
-        every=sets["every"],
-        waiting=sets["waiting"],
-        saved=sets["saved"],
+        **{name: sets[name] for name in _PLAIN_SETS},
+        cancellations=[
+            replace(cancellation, positions=sets[f"cancelled{position}"])
+            for position, cancellation in enumerate(array.cancellations)
+        ],
         unheld=sets.get("unheld"),
         holds={kind: sets[kind] for kind in array.holds},
     )

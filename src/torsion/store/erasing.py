@@ -1,4 +1,4 @@
-"""Erasing the private parts of a purged job: its script, its variables and its arguments.
+"""Erasing the private parts of a purged job: its script, its variables, its arguments and rows.
 
 The rest of the job's records stay, for accounting and `tracejob`.
 """
@@ -9,14 +9,18 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from torsion.model.changes import Changes, HistoryKind
+from torsion.model.changes import Changes, HistoryKind, Pruning
 from torsion.model.job import JobSpec
+from torsion.model.sweep import TableClaim
 from torsion.pbs.environment import join_variables, split_variables
 from torsion.store.interface import Store, StoreDamaged
 
 # This cursor gets a new random value at each erasure. A backup that has another value was taken
 # before the last erasure.
 ERASURE_CURSOR = "erasure"
+_ONLY_UNCLAIMED_TABLES = Pruning(
+    0, forget_answers_before=1, forget_jobs_before=0, accounted_through=0
+)
 
 
 def erase_purged(store: Store, changes: Changes) -> None:
@@ -40,6 +44,9 @@ def erase_purged(store: Store, changes: Changes) -> None:
             if erased_spec != spec:
                 changes.specs[job.number] = erased_spec
                 changes.contents.update(contents)
+            if spec.sweep:
+                changes.claim(TableClaim(spec.sweep.table, job.number, needed_until=0))
+                changes.pruning = changes.pruning or _ONLY_UNCLAIMED_TABLES
     if changes.contents and _replaces_contents(changes):
         changes.cursors[ERASURE_CURSOR] = os.urandom(8)
 
@@ -71,6 +78,7 @@ def without_private_parts(
         variables_digest=variables_digest,
         arguments=(),
         submit_args="",
+        sweep=None,
     )
     return erased_spec, {script_digest: script, variables_digest: variables}
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from torsion.model.changes import Changes, HistoryEvent, Pruning, Snapshot
+from torsion.model.changes import Changes, HistoryEvent, HistoryKind, Pruning, Snapshot
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
 from torsion.model.settings import Server
+from torsion.model.sweep import RowBlock
 from torsion.store.array_blocks import ArrayBlocks
 
 
@@ -135,6 +136,20 @@ class Store(RowSource, Protocol):
 
         Raises StoreDamaged if the content is missing or is not exactly what was stored.
         """
+
+    def related_jobs(self, number: int, kind: HistoryKind, limit: int) -> list[int]:
+        """Returns the jobs that this job's latest events of that kind name, oldest first."""
+
+    # The tables of sweeps.
+
+    def row_block(self, table: bytes, row: int) -> RowBlock:
+        """Returns the last block that starts at this row or before. Raises StoreDamaged."""
+
+    def value_count(self, table: bytes) -> int:
+        """Returns how many values the table's blocks have in all."""
+
+    def similar_sweeps(self, fingerprint: bytes, lowest: int, limit: int) -> list[int]:
+        """Returns the numbers of the sweeps that have this fingerprint, from `lowest` upward."""
 
     # Runs.
 

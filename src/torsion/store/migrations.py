@@ -9,17 +9,26 @@ from typing import Any
 
 from msgspec import msgpack
 
-from torsion.model.job import JobSpec
+from torsion.model.job import Job, JobSpec
+from torsion.model.job_array import DELETED_WHILE_WAITING, Cancellation
+from torsion.model.run import Run, RunPhase
 from torsion.model.scheduler_records import SchedulerConfig
+from torsion.pbs import exit_status
 from torsion.scheduler.config.keys import parser_of, split_key
+from torsion.store import checksums, format_3_runs
+from torsion.store.decoding import UNREADABLE
 from torsion.store.erasing import without_private_parts
 from torsion.store.interface import StoreError
 from torsion.store.rows import Statement
+from torsion.store.schema import NO_ELEMENT
 
 log = logging.getLogger(__name__)
 
 # The format of release 0.1.0.
 _OLDEST_RELEASED_FORMAT = 3
+
+_decode_job = checksums.decoder(Job)
+_decode_run = checksums.decoder(Run, format_3_runs.decode)
 
 # Runs a query within the migration's transaction, and returns its rows.
 Query = Callable[[str, Sequence[object]], list[Any]]
@@ -40,6 +49,7 @@ def _from_format_3(query: Query) -> Iterator[Statement]:
     yield from _replace_cached_logins(query)
     yield from _drop_unparsable_policy(query)
     yield from _erase_purged_jobs(query)
+    yield from _list_unsuccessful_elements(query)
     # A backup of an older store on PostgreSQL may have this index already.
     yield "CREATE INDEX IF NOT EXISTS history_by_element ON history (number, element)", ()
     # This deletes the contents of the purged jobs, and also the variables that qalter has replaced.
@@ -97,6 +107,52 @@ def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
             "UPDATE specs SET record = ?, script = ?, variables = ? WHERE number = ?",
             (msgpack.encode(spec), spec.script_digest, spec.variables_digest, number),
         )
+
+
+def _list_unsuccessful_elements(query: Query) -> Iterator[Statement]:
+    """Makes each array list its failed and its deleted elements, which format 3 only counted."""
+    for (number,) in query("SELECT number FROM jobs WHERE is_array", ()):
+        ((record,),) = query("SELECT record FROM jobs WHERE number = ?", (number,))
+        try:
+            job = _decode_job(record)
+        except UNREADABLE:
+            continue  # The server reports the damage when it reads the record.
+        array = job.array
+        if array is None or array.failure is None:
+            continue
+        last_runs = _last_runs(query, number)
+        failed = [element for element, status in last_runs.items() if status not in (0, None)]
+        array.failed = array.positions_of(failed)
+        array.own_failures = len(failed)
+        if cancelled := array.finished(last_runs):
+            reason = DELETED_WHILE_WAITING
+            if job.outcome and not job.starts and job.outcome.comment.startswith("Job "):
+                reason = Cancellation(job.outcome.comment)  # The array was ended as a whole.
+            array.cancel(cancelled, reason)
+        yield "UPDATE jobs SET record = ? WHERE number = ?", (checksums.encode(job), number)
+
+
+def _last_runs(query: Query, number: int) -> dict[int, int | None]:
+    """Returns the exit status of each element that a run has ended, and None for one that runs."""
+    statuses: dict[int, int | None] = {}
+    select = (
+        "SELECT element, attempt, record FROM runs WHERE number = ?"
+        " AND (element, attempt) > (?, ?) ORDER BY element, attempt LIMIT 10000"
+    )
+    last_key = (NO_ELEMENT, -1)
+    while rows := query(select, (number, *last_key)):
+        for element, _, record in rows:
+            try:
+                run = _decode_run(record)
+            except UNREADABLE:
+                statuses[element] = exit_status.LOST
+                continue
+            if run.outcome:
+                statuses[element] = run.outcome.exit_status
+            elif run.phase <= RunPhase.STOPPING:
+                statuses[element] = None
+        last_key = rows[-1][:2]
+    return statuses
 
 
 # One step for each format from the oldest on, which converts that format to the next.

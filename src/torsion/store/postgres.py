@@ -22,7 +22,7 @@ from torsion.store.prune import pruning_statements
 from torsion.store.queries import StoreQueries
 from torsion.store.replaced_contents import ReplacedContents
 from torsion.store.rows import Row, Statement, deleted_objects, rows_of
-from torsion.store.schema import COLUMNS, FORMAT_VERSION, ON_CONFLICT
+from torsion.store.schema import COLUMNS, FORMAT_VERSION, ON_CONFLICT, tables_of_format
 
 _DUMP_PAGE_ROWS = 256
 _RETRY_INTERVAL_S = 0.1
@@ -201,6 +201,8 @@ class PostgresStore(StoreQueries):
     # Backups and restores.
 
     def dump(self, table: str) -> Iterator[Sequence[Row]]:
+        if table not in tables_of_format(format_of(self._reader)):
+            return
         select = f"SELECT * FROM {table}"
         if table == "answers":
             select += " ORDER BY at"  # SQLite's pruning relies on the oldest answers coming first.

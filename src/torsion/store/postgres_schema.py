@@ -12,18 +12,29 @@ from typing import Any
 from torsion.store.interface import StoreAway, StoreDamaged, StoreError
 from torsion.store.migrations import migration_statements
 from torsion.store.postgres_connection import BULK_SILENCE_S, PostgresConnection
-from torsion.store.schema import COLUMNS, FORMAT_VERSION, SQLITE_TABLES, describe_newer_format
+from torsion.store.schema import (
+    COLUMNS,
+    FORMAT_VERSION,
+    SQLITE_TABLES,
+    describe_newer_format,
+    tables_of_format,
+)
 
 _PRIMARY_KEYS = {
     "objects": "kind, name",
     "jobs": "number",
     "specs": "number",
     "contents": "digest",
+    "sweep_rows": "table_key, first_row",
+    "sweep_claims": "table_key, number",
     "runs": "number, element, attempt",
     "history": "sequence",
     "answers": "requester, request_id",
 }
-_INDEXES = [*re.findall("CREATE INDEX ([^;]*)", SQLITE_TABLES), "answers_by_age ON answers (at)"]
+_INDEXES = [
+    *re.findall("CREATE INDEX (?:IF NOT EXISTS )?([^;]*)", SQLITE_TABLES),
+    "answers_by_age ON answers (at)",
+]
 # The table `lease` has one row. Its `batch` is the number of the last batch that was committed,
 # and its `sequence` is the history's last sequence number.
 _CREATE_LEASE_TABLES = """
@@ -42,7 +53,8 @@ _LOST_FORMAT = 0
 # they are erased. Setting a column's type drops the samples that the planner already has.
 _DISABLE_STATISTICS = (
     "ALTER TABLE contents ALTER content TYPE bytea, ALTER content SET STATISTICS 0;"
-    " ALTER TABLE specs ALTER record TYPE bytea, ALTER record SET STATISTICS 0"
+    " ALTER TABLE specs ALTER record TYPE bytea, ALTER record SET STATISTICS 0;"
+    " ALTER TABLE sweep_rows ALTER record TYPE bytea, ALTER record SET STATISTICS 0"
 )
 _OWN_TABLES = frozenset((*COLUMNS, "lease", "servers"))
 # Servers that start together take this lock, so that only one at a time creates tables.
@@ -58,9 +70,9 @@ def set_up(connection: PostgresConnection) -> None:
             if not _existing_tables(connection):
                 _create_schema(connection)
         tables = _existing_tables(connection)
-    if "lease" in tables:
-        _supported_format(connection)
-    if missing := sorted(_OWN_TABLES - tables):
+    version = _supported_format(connection) if "lease" in tables else FORMAT_VERSION
+    needed = {*tables_of_format(version), "lease", "servers"}
+    if missing := sorted(needed - tables, key=lambda table: (table != "lease", table)):
         raise StoreDamaged(f'{connection.title} is damaged: the table "{missing[0]}" is gone')
 
 
@@ -79,13 +91,21 @@ def make_empty_tables(connection: PostgresConnection) -> None:
 
     A table that exists is emptied and not dropped, so that it keeps its grants.
     """
+    _create_missing_tables(connection)
+    connection.rows(f"TRUNCATE {', '.join(COLUMNS)}")
+    _create_missing_indexes(connection)
+    connection.rows(_DISABLE_STATISTICS)
+
+
+def _create_missing_tables(connection: PostgresConnection) -> None:
     for table, columns in COLUMNS.items():
         definitions = [_column_definition(name, sql_type) for name, sql_type in columns.items()]
         definitions.append(f"PRIMARY KEY ({_PRIMARY_KEYS[table]})")
         connection.rows(f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions)})")
-    connection.rows(f"TRUNCATE {', '.join(COLUMNS)}")
+
+
+def _create_missing_indexes(connection: PostgresConnection) -> None:
     connection.rows(";".join(f"CREATE INDEX IF NOT EXISTS {index}" for index in _INDEXES))
-    connection.rows(_DISABLE_STATISTICS)
 
 
 def _column_definition(name: str, sql_type: str) -> str:
@@ -136,6 +156,8 @@ def migrate(url: str, epoch: int) -> None:
         version = _supported_format(connection)
         if version == FORMAT_VERSION:
             return
+        _create_missing_tables(connection)
+        _create_missing_indexes(connection)
         for statement, parameters in migration_statements(connection.title, version, query):
             query(statement, parameters)
         connection.rows(_DISABLE_STATISTICS)

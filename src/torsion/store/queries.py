@@ -22,11 +22,13 @@ from torsion.model.run import Run
 from torsion.model.scheduler_records import FairshareUsage, Reservation, SchedulerConfig
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 from torsion.model.sister_release import SisterRelease
-from torsion.store import substitutes
+from torsion.model.sweep import RowBlock
+from torsion.pbs.ids import number_in
+from torsion.store import checksums, substitutes
 from torsion.store.array_blocks import KIND_PREFIX, ArrayBlocks
 from torsion.store.decoding import UNREADABLE, Decoder
 from torsion.store.interface import HistoryRow, ListedJob, ListedState, SearchFilter, StoreDamaged
-from torsion.store.prune import EXPIRED_JOBS
+from torsion.store.prune import EXPIRED_CLAIMS, EXPIRED_JOBS
 from torsion.store.rows import element_key
 from torsion.store.schema import (
     BEING_DELETED,
@@ -50,6 +52,7 @@ _RECENT_IN_ORDER = (
     "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
 )
 _HISTORY_KIND_BY_LETTER = {kind.value: kind for kind in HistoryKind}
+_decode_values = checksums.decoder(bytes)
 
 Record = TypeVar("Record")
 
@@ -255,6 +258,41 @@ class StoreQueries:
         if not isinstance(content, bytes) or sha256(content).digest() != digest:
             raise StoreDamaged("it does not match its checksum")
         return content
+
+    def related_jobs(self, number: int, kind: HistoryKind, limit: int) -> list[int]:
+        query = (
+            "SELECT detail FROM history INDEXED BY history_by_element WHERE number = ?"
+            f" AND element = {NO_ELEMENT} AND happening = ? ORDER BY sequence DESC LIMIT ?"
+        )
+        rows = self._rows(query, number, kind.value, limit)
+        return list(dict.fromkeys(number_in(job_id) for (job_id,) in reversed(rows)))
+
+    # The tables of sweeps.
+
+    def row_block(self, table: bytes, row: int) -> RowBlock:
+        query = (
+            "SELECT first_row, record FROM sweep_rows WHERE table_key = ? AND first_row <= ?"
+            " ORDER BY first_row DESC LIMIT 1"
+        )
+        rows = self._rows(query, table, row)
+        if not rows:
+            raise StoreDamaged("it is missing")
+        first_row, record = rows[0]
+        try:
+            return RowBlock(table, first_row, _decode_values(record))
+        except UNREADABLE as error:
+            raise StoreDamaged(str(error)) from None
+
+    def value_count(self, table: bytes) -> int:
+        query = "SELECT coalesce(sum(value_count), 0) FROM sweep_rows WHERE table_key = ?"
+        return int(self._rows(query, table)[0][0])
+
+    def similar_sweeps(self, fingerprint: bytes, lowest: int, limit: int) -> list[int]:
+        query = (
+            "SELECT number FROM sweep_claims WHERE fingerprint = ? AND number >= ?"
+            " ORDER BY number LIMIT ?"
+        )
+        return [number for (number,) in self._rows(query, fingerprint, lowest, limit)]
 
     # Runs.
 
@@ -471,8 +509,14 @@ class StoreQueries:
             f"SELECT EXISTS ({EXPIRED_JOBS})"
             f" OR EXISTS (SELECT 1 FROM jobs WHERE presence = {BEING_DELETED})"
             f" OR EXISTS (SELECT 1 FROM jobs WHERE presence = {LISTED} AND finished_at < ?)"
+            f" OR EXISTS ({EXPIRED_CLAIMS})"
         )
-        cutoffs = (pruning.forget_jobs_before, pruning.accounted_through, pruning.unlist_before)
+        cutoffs = (
+            pruning.forget_jobs_before,
+            pruning.accounted_through,
+            pruning.unlist_before,
+            pruning.forget_answers_before,
+        )
         return bool(self._rows(query, *cutoffs)[0][0])
 
     def answer(self, user: str, request_id: bytes) -> bytes | None:

@@ -37,6 +37,11 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
             for digest, content in changes.contents.items()
             if digest in used_digests
         ],
+        "sweep_rows": [
+            (table, first_row, values.count(b"\0"), checksums.encode(values))
+            for table, first_row, values in changes.row_blocks.values()
+        ],
+        "sweep_claims": list(changes.table_claims.values()),
         "history": [
             (at, kind.value, number, element_key(element), attempt, detail)
             for at, kind, number, element, attempt, detail in changes.history

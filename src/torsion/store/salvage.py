@@ -10,7 +10,7 @@ from torsion.store.interface import StoreDamaged
 from torsion.store.rows import Row
 from torsion.store.schema import COLUMNS, NO_ELEMENT, placeholders
 from torsion.store.sqlite import SqliteStore
-from torsion.store.sqlite_copies import file_uri
+from torsion.store.sqlite_copies import file_uri, tables_of
 from torsion.store.sqlite_errors import store_error
 
 # The values by which SQLite orders a table's rows on its pages. See `_key_columns`.
@@ -107,6 +107,8 @@ class _ReadableRows:
         if table == "objects":
             # The record of the damaged pages is dropped, so that doctor stops reporting them.
             yield [row for row in self._objects if row[:2] != ("damage", "page ")]
+            return
+        if table not in tables_of(self._connection):
             return
         key_length = len(_key_columns(table))
         for keyed_rows in self._readable_batches(table):

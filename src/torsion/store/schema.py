@@ -6,6 +6,7 @@ A record is stored whole, as MessagePack. A fact has its own column only if a qu
   the server, the queues and the nodes.
 - `jobs` has each job's changing state, and `specs` has what was submitted.
 - `contents` has each distinct script and set of variables once, under its SHA-256.
+- `sweep_rows` has the tables of sweeps, in blocks, and `sweep_claims` says who needs each table.
 - `runs` has each attempt at a job or an element.
 - `history` has one row for each event in a job's life.
 - `answers` has the replies to recent changes, so that a repeated request gets the same reply.
@@ -44,6 +45,18 @@ COLUMNS = {
         "variables": "bytea",
     },
     "contents": {"digest": "bytea", "content": "bytea"},
+    "sweep_rows": {
+        "table_key": "bytea",
+        "first_row": "int8",
+        "value_count": "int8",
+        "record": "bytea",
+    },
+    "sweep_claims": {
+        "table_key": "bytea",
+        "number": "int8",
+        "needed_until": "float8",
+        "fingerprint": "bytea",
+    },
     "runs": {
         "number": "int8",
         "element": "int8",
@@ -83,7 +96,27 @@ ON_CONFLICT = {
         "ON CONFLICT (digest) DO UPDATE SET content = excluded.content"
         " WHERE contents.content <> excluded.content"
     ),
+    "sweep_rows": "ON CONFLICT (table_key, first_row) DO NOTHING",
+    "sweep_claims": (
+        "ON CONFLICT (table_key, number)"
+        " DO UPDATE SET needed_until = excluded.needed_until, fingerprint = excluded.fingerprint"
+    ),
 }
+
+# Format 4 added these tables. A backup of an older store may have them already.
+SQLITE_SWEEP_TABLES = """
+CREATE TABLE IF NOT EXISTS sweep_rows (
+    table_key BLOB NOT NULL, first_row INTEGER NOT NULL, value_count INTEGER NOT NULL,
+    record BLOB NOT NULL, UNIQUE (table_key, first_row)
+);
+CREATE TABLE IF NOT EXISTS sweep_claims (
+    table_key BLOB NOT NULL, number INTEGER NOT NULL, needed_until REAL NOT NULL,
+    fingerprint BLOB NOT NULL, UNIQUE (table_key, number)
+);
+CREATE INDEX IF NOT EXISTS claims_by_job ON sweep_claims (number);
+CREATE INDEX IF NOT EXISTS claims_by_expiry ON sweep_claims (needed_until);
+CREATE INDEX IF NOT EXISTS claims_by_fingerprint ON sweep_claims (fingerprint, number);
+"""
 
 # The statements that create the tables in SQLite. PostgreSQL gets the same indexes.
 SQLITE_TABLES = f"""
@@ -127,7 +160,12 @@ CREATE TABLE answers (
     requester TEXT NOT NULL, request_id BLOB NOT NULL, at REAL NOT NULL, answer BLOB NOT NULL,
     UNIQUE (requester, request_id)
 );
-"""
+{SQLITE_SWEEP_TABLES}"""
+
+
+def tables_of_format(version: int) -> list[str]:
+    """Returns the tables that a store of that format is sure to have."""
+    return [table for table in COLUMNS if version >= 4 or not table.startswith("sweep_")]
 
 
 def describe_newer_format(title: str, version: int) -> str:

@@ -27,6 +27,7 @@ from torsion.store.schema import (
     COLUMNS,
     FORMAT_VERSION,
     ON_CONFLICT,
+    SQLITE_SWEEP_TABLES,
     SQLITE_TABLES,
     describe_newer_format,
     placeholders,
@@ -53,7 +54,7 @@ _DELETE_CONTENT_IF_UNUSED = (
     " AND NOT EXISTS (SELECT 1 FROM specs WHERE variables = digest)"
 )
 # A statement that begins with one of these may delete private data.
-_ERASING_PREFIXES = ("DELETE FROM contents", "DELETE FROM specs")
+_ERASING_PREFIXES = ("DELETE FROM contents", "DELETE FROM specs", "DELETE FROM sweep_rows")
 # Commits wait during a VACUUM. So only a small file is vacuumed, and for at most 1% of the time.
 _MAX_VACUUM_BYTES = 32 * 1024 * 1024
 _VACUUM_PAUSE_FACTOR = 100
@@ -137,7 +138,8 @@ class SqliteStore(StoreQueries):
             return self._writer.execute(sql, parameters).fetchall()
 
         statements = migration_statements(self._path, version, query)
-        self._commit(chain(statements, [_set_format(FORMAT_VERSION)]))
+        new_tables = [(sql, ()) for sql in SQLITE_SWEEP_TABLES.split(";\n")]
+        self._commit(chain(new_tables, statements, [_set_format(FORMAT_VERSION)]))
         # An older release left deleted rows in free pages, which a VACUUM removes. Its temporary
         # copy goes to disk, because the file may be larger than memory.
         self._writer.execute("PRAGMA temp_store = FILE")
@@ -316,6 +318,8 @@ class SqliteStore(StoreQueries):
         if table == "answers":
             query += " ORDER BY rowid"  # Pruning relies on the oldest answers coming first.
         try:
+            if table not in sqlite_copies.tables_of(self._reader):
+                return
             cursor = self._reader.execute(query)
             while page := cursor.fetchmany(_DUMP_PAGE_ROWS):
                 yield page
@@ -338,7 +342,7 @@ class SqliteStore(StoreQueries):
     def mark_as(self, version: int) -> None:
         """Sets the format version, after this store was filled from a store of that format.
 
-        That is enough because every format so far has the same tables.
+        That is enough because later formats have only added tables.
         """
         self._commit([_set_format(version)])
 

@@ -11,13 +11,19 @@ from urllib.parse import quote
 
 from torsion.store import replaced_stores
 from torsion.store.interface import StoreDamaged
-from torsion.store.schema import COLUMNS
+from torsion.store.schema import tables_of_format
 
 PAGE_BYTES = 4096
 
 
 def file_uri(path: str, options: str) -> str:
     return f"file:{quote(os.fsencode(path))}?{options}"
+
+
+def tables_of(connection: sqlite3.Connection) -> list[str]:
+    """Returns the tables that the database has in its format."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    return tables_of_format(version)
 
 
 def copy_rows(
@@ -37,7 +43,7 @@ def copy_rows(
     if max_bytes is not None:
         source.execute(f"PRAGMA copy.max_page_count = {max(1, max_bytes // PAGE_BYTES)}")
     source.execute("BEGIN")
-    for table in (*COLUMNS, "sqlite_sequence"):
+    for table in (*tables_of(source), "sqlite_sequence"):
         if not should_continue():
             raise sqlite3.OperationalError("interrupted")
         source.execute(f"DELETE FROM copy.{table}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torsion.model.job import Job, JobSpec, JobState, Outcome, SetAside
-from torsion.model.job_array import JobArray
+from torsion.model.job_array import DELETED_WHILE_WAITING, JobArray
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup, ResourceRequest
 from torsion.model.run import Allocation, Ended, Run, Running, RunPhase, Termination
@@ -109,6 +109,7 @@ def _array_for(
     """
     array = _new_array(spec, last_runs)
     started_ranges = []
+    failed_elements = []
     for element, (outcome, is_running) in sorted(last_runs.items()):
         if element is None or not (outcome or is_running):
             continue
@@ -118,13 +119,15 @@ def _array_for(
             array.running += 1
         if outcome and outcome.exit_status == 0:
             array.succeeded += 1
-        elif outcome and not array.failure:
-            array.failure = (element, outcome.exit_status or exit_status.DELETED)
-    if is_complete:
-        array.drop(array.every)
-    else:
-        array.drop(Ranges.of(started_ranges))
+        elif outcome:
+            failed_elements.append(element)
+            array.failure = array.failure or (element, outcome.exit_status or exit_status.DELETED)
+    array.failed = array.positions_of(failed_elements)
+    array.drop(Ranges.of(started_ranges))
+    if not is_complete:
         array.hold("s", array.every)
+    elif array.waiting:
+        array.cancel(array.waiting, DELETED_WHILE_WAITING)
     return array
 
 

@@ -314,6 +314,15 @@ def _logs(parser: ArgumentParser) -> None:
     )
 
 
+@_subcommand("attach", "open a shell, or run a command, inside your own running job")
+def _attach(parser: ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB")
+    parser.add_argument("--node", default="", help="which of the job's nodes (default: the first)")
+    parser.add_argument(
+        "program", nargs="*", metavar="COMMAND", help="a command and its arguments, after --"
+    )
+
+
 @_subcommand("history", "list finished jobs, with their efficiency")
 def _history(parser: ArgumentParser) -> None:
     parser.add_argument(

@@ -2,7 +2,7 @@
 
 Such a job or element needs only the rest of its walltime, and perhaps certain nodes. So a copy of
 the job, with a request group of its own, waits in the pending queue in its place. These copies are
-never stored.
+never stored. A retry with more memory or time has a request of its own too, and waits likewise.
 """
 
 from msgspec.structs import replace
@@ -30,7 +30,9 @@ def update_pending_queue(cluster: Cluster, job: Job, *, may_start: bool) -> int:
     array = job.array
     if array is None:
         has_image = cluster.image_of(job.number, None) is not None
-        restarts = may_start and has_image and job.state is JobState.QUEUED
+        retry = job.retry_of(None)
+        has_own_request = has_image or (retry is not None and retry.is_raised)
+        restarts = may_start and has_own_request and job.state is JobState.QUEUED
         _update_one(cluster, job, None, restarts=restarts)
         return int(restarts)
     restarting = _restarting_positions(array) if may_start else Ranges()
@@ -41,8 +43,11 @@ def update_pending_queue(cluster: Cluster, job: Job, *, may_start: bool) -> int:
 
 def group_for_next_start(cluster: Cluster, job: Job, element: int | None) -> RequestGroup:
     """Returns the request group for the next start of a job or element."""
+    group = job.request_group.raised_to(job.retry_of(element))
     progress = cluster.progress_of(job.number, element)
-    return _group_for_restart(job, progress) if progress and progress.images else job.request_group
+    if progress and progress.images:
+        return _group_for_restart(group, progress)
+    return group
 
 
 def is_tied(progress: CheckpointProgress) -> bool:
@@ -80,18 +85,18 @@ def group_for_resuming(job: Job, run: Run) -> RequestGroup:
     )
 
 
-def _group_for_restart(job: Job, progress: CheckpointProgress) -> RequestGroup:
+def _group_for_restart(group: RequestGroup, progress: CheckpointProgress) -> RequestGroup:
     image = progress.images[-1]
-    request = job.request_group.request
+    request = group.request
     if image.mechanism is not Mechanism.SIGNAL:
-        request = mechanisms.on_one_able_node(request, image.mechanism, job.request_group.user)
+        request = mechanisms.on_one_able_node(request, image.mechanism, group.user)
     if is_tied(progress):
         request = _with_first_node(request, image.node)
     walltime_s = left_of(request.walltime_s, image.usage.walltime_s)
     return replace(
-        job.request_group,
+        group,
         request=replace(request, walltime_s=walltime_s),
-        placeholder=ResumePlaceholder(job.number, progress.element, suspended=False),
+        placeholder=ResumePlaceholder(progress.number, progress.element, suspended=False),
     )
 
 
@@ -105,8 +110,8 @@ def _with_first_node(request: ResourceRequest, node_name: str) -> ResourceReques
 
 
 def _restarting_positions(array: JobArray) -> Ranges:
-    """Returns the positions of the elements that have an image, and that are free to start."""
-    positions = array.saved & array.ready()
+    """Returns the positions of the elements that have their own request, and are free to start."""
+    positions = (array.saved | array.raised) & array.ready()
     if array.limit is None:
         return positions
     first_throttled = positions.nth(max(0, array.limit - array.running))
@@ -138,12 +143,11 @@ def _elements_to_update(
 def _update_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bool) -> None:
     """Adds, replaces or removes the placeholder of a job or of one element."""
     run = _resumable_run(cluster, job, element)
-    progress = cluster.progress_of(job.number, element) if restarts else None
     inputs: tuple[object, ...] | None = None
     if run:
         inputs = _inputs_for_resuming(job, run)
-    elif progress:
-        inputs = _inputs_for_restart(job, progress)
+    elif restarts:
+        inputs = _inputs_for_restart(cluster, job, element)
     if existing := cluster.placeholders.of(job.number).get(element):
         if existing.inputs == inputs:
             return
@@ -151,8 +155,10 @@ def _update_one(cluster: Cluster, job: Job, element: int | None, *, restarts: bo
         cluster.scheduler.withdraw(existing.job)
     if run:
         _add(cluster, job, element, group_for_resuming(job, run), inputs)
-    elif progress:
-        _add(cluster, job, element, _group_for_restart(job, progress), inputs)
+    elif restarts:
+        marker = ResumePlaceholder(job.number, element, suspended=False)
+        group = replace(group_for_next_start(cluster, job, element), placeholder=marker)
+        _add(cluster, job, element, group, inputs)
 
 
 def _add(
@@ -181,11 +187,7 @@ def _inputs_for_resuming(job: Job, run: Run) -> tuple[object, ...]:
     )
 
 
-def _inputs_for_restart(job: Job, progress: CheckpointProgress) -> tuple[object, ...]:
-    return (
-        job.request_group,
-        job.queue_rank,
-        job.eligible_at,
-        progress.images[-1].name,
-        progress.tied,
-    )
+def _inputs_for_restart(cluster: Cluster, job: Job, element: int | None) -> tuple[object, ...]:
+    progress = cluster.progress_of(job.number, element)
+    image = (progress.images[-1].name, progress.tied) if progress and progress.images else None
+    return (job.request_group, job.queue_rank, job.eligible_at, job.retry_of(element), image)

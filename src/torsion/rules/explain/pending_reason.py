@@ -13,7 +13,13 @@ from torsion.pbs.escaping import counted, listed
 from torsion.pbs.units import format_duration
 from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.explain import scheduler_reason
-from torsion.rules.jobs import dependencies, lifecycle, set_aside
+from torsion.rules.jobs import (
+    dependencies,
+    element_dependencies,
+    lifecycle,
+    set_aside,
+    waiting_retries,
+)
 from torsion.rules.nodes import silence
 from torsion.rules.runs import run_result, silent_runs
 from torsion.rules.state import Cluster
@@ -38,6 +44,7 @@ def why_waiting(
     """
     cause = (
         _why_held(cluster, job, holds)
+        or _why_behind_namesakes(cluster, job, element)
         or _why_kept_back(cluster, job, throttled)
         or _why_not_scheduled(cluster, job, element, {} if cache is None else cache)
     )
@@ -72,6 +79,18 @@ def _why_held(cluster: Cluster, job: Job, holds: str) -> str:
     return ""
 
 
+def _why_behind_namesakes(cluster: Cluster, job: Job, element: int | None) -> str:
+    """Names the arrays whose elements an element waits for, or all of an array's elements do."""
+    if job.array is None or (element is None and job.array.ready()):
+        return ""
+    unmet = element_dependencies.unmet(job, element)
+    if not unmet:
+        return ""
+    shown = dependencies.describe(cluster, unmet[:_MAX_DEPENDENCIES_SHOWN])
+    more = " and more" if len(unmet) > _MAX_DEPENDENCIES_SHOWN else ""
+    return f"it waits for {shown}{more}"
+
+
 def _why_kept_back(cluster: Cluster, job: Job, throttled: bool) -> str:
     """Says why a job that is not held is nevertheless out of the pending queue."""
     if job.not_before and lifecycle.is_early(cluster, job):
@@ -100,6 +119,9 @@ def _why_not_scheduled(
 ) -> str:
     if not cluster.server.scheduling:
         return "scheduling is turned off on the server"
+    has_own_request = element in cluster.placeholders.of(job.number)
+    if job.array and not has_own_request and waiting_retries.are_too_many(job.array):
+        return f"{len(job.array.raised)} of its array's elements must first have their retries"
     if job.array and element is None and not job.array.fresh():
         # Only elements that restart or resume are left, so the first of those speaks for the array.
         element = next(iter(cluster.placeholders.of(job.number)), None)

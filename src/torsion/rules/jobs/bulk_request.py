@@ -11,9 +11,11 @@ from collections.abc import Generator, Iterator
 
 from msgspec import Struct
 
-from torsion.model.job import Dependency
+from torsion.model.job import Dependency, Job
+from torsion.model.ranges import Ranges
 from torsion.protocol.replies import Done, Reply, SubmitResults
 from torsion.protocol.requests import Change, JobChange, SubmitMany
+from torsion.rules import permissions
 from torsion.rules.events import Caller, StoredRecords
 
 # A generator that takes one step each time it is resumed, and finally returns the reply. Before
@@ -49,6 +51,7 @@ class BulkRequest:
         self.current_job: int | None = None  # The number of the job that was changed last.
         # The dependencies that were decided meanwhile, for jobs that the request may yet change.
         self.postponed: dict[Dependency, bool] = {}
+        self.postponed_ends: list[tuple[Job, Ranges]] = []  # The same, for `aftercorr`.
         self._unstored_results: dict[int, Done | SubmitResults | None] = {}
         self._slice_count = 0
 
@@ -101,6 +104,19 @@ class BulkRequests:
 
     def of(self, user: str) -> deque[BulkRequest]:
         return self._by_user.get(user) or deque()
+
+    def that_may_change(self, job: Job) -> BulkRequest | None:
+        """Returns an unfinished request that may yet change the job.
+
+        News of the job's dependencies must wait for that request. `qdel A B` must not start B, or
+        end it, merely because the request got to A first.
+        """
+        for bulk in self:
+            if not isinstance(bulk.request, SubmitMany) and permissions.may_change(
+                bulk.caller, job
+            ):
+                return bulk
+        return None
 
     def add(self, request: BulkRequest) -> None:
         self._by_user.setdefault(request.caller.user, deque()).append(request)

@@ -2,6 +2,7 @@
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
+from torsion.model.job_array import DELETED_WHILE_WAITING, Cancellation
 from torsion.model.run import Deletion, RunPhase
 from torsion.pbs import errors, exit_status
 from torsion.pbs.escaping import one_line
@@ -86,12 +87,15 @@ class _Deleter:
             return
         cluster, job = self._cluster, target.job
         if job.array:
-            lifecycle.end_waiting_elements(cluster, job, job.array, target.positions)
+            lifecycle.end_waiting_elements(
+                cluster, job, job.array, target.positions, DELETED_WHILE_WAITING
+            )
             lifecycle.refresh(cluster, job)
         else:
-            # Only a job that has already run, and so has an image, gets an exit status.
-            status = exit_status.DELETED if cluster.image_of(job.number, None) else None
-            lifecycle.end_waiting_job(cluster, job, status, self._reason)
+            # Only a job that has already run gets an exit status.
+            has_run = job.retries or cluster.image_of(job.number, None)
+            status = exit_status.DELETED if has_run else None
+            lifecycle.end_waiting_job(cluster, job, Cancellation(self._reason, status))
 
     def _delete_run(self, live: LiveRun) -> None:
         cluster, run = self._cluster, live.record

@@ -1,7 +1,8 @@
 """Job dependencies, as given with `-W depend=`: checking them, and deciding when they are met.
 
 A job that waits is a child, and the job or element that it waits for is its parent. A dependency is
-met, or broken if it never can be met, or not yet decided. A broken dependency ends the child.
+met, or broken if it never can be met, or not yet decided. A broken dependency ends the child,
+unless it has an alternative that is still open. `element_dependencies` handles `aftercorr`.
 
 A child's record lists its dependencies. Storing a long list again as each parent ends would cost
 the square of its length, so the list is shortened only when half of it is met. The table
@@ -9,6 +10,7 @@ the square of its length, so the list is shortened only when half of it is met. 
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple, assert_never
 
 from torsion.model.job import Condition, Dependency, Job
@@ -19,10 +21,10 @@ from torsion.model.run import Run
 from torsion.pbs import input_limits
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
-from torsion.protocol.requests import SubmitMany
 from torsion.rules import permissions
 from torsion.rules.events import Caller, StoredRecords
-from torsion.rules.jobs import lifecycle
+from torsion.rules.jobs import element_dependencies, lifecycle
+from torsion.rules.jobs.element_dependencies import dependency_comment
 from torsion.rules.state import Cluster
 
 # A list of up to this many dependencies is always stored exactly.
@@ -34,6 +36,7 @@ _MAX_WORK_PER_BATCH = 25_000
 _WORK_TO_EVALUATE = 4
 _WORK_TO_TELL_CHILD = 2
 _WORK_TO_REFRESH = 20
+_WORK_TO_TELL_FOLLOWER = 50
 
 _WHY_BROKEN = {
     Condition.STARTED: "it ended without starting",
@@ -50,6 +53,8 @@ class DependencyPlan(NamedTuple):
     children: tuple[tuple[Job, Dependency], ...] = ()
     expects: int = 0  # From `on:N`: how many jobs are yet to name this job in a `before` term.
     hopeless: str = ""  # Why the job can never run, if a dependency is broken already.
+    # The arrays that it follows with `aftercorr`. Each inner tuple has alternatives.
+    follows: tuple[tuple[Job, ...], ...] = ()
 
 
 def plan(
@@ -60,17 +65,22 @@ def plan(
         raise _invalid(f"a job can depend on at most {input_limits.DEPENDENCIES} others")
     why_broken = ""
 
-    unmet = []
-    for term in depend.after:
-        parent = _find_job(cluster, term, stored)
-        on_array = parent.array is not None
-        dependency = Dependency(term.condition, parent.number, term.element, on_array, term.needed)
-        last_run = None if term.element is None else stored.runs.get((parent.number, term.element))
-        is_met = _evaluate(cluster, dependency, parent, last_run)
-        if not is_met:
-            unmet.append(dependency)
-        if is_met is False and not why_broken:
-            why_broken = _describe_broken(cluster, dependency)
+    unmet: list[Dependency] = []
+    follows = []
+    for terms in _choices(depend.after):
+        if any(term.condition is Condition.NAMESAKE_SUCCEEDED for term in terms):
+            follows.append(tuple(_find_followed(cluster, job, term, stored) for term in terms))
+            continue
+        is_met = dict(_evaluate_term(cluster, term, stored) for term in terms)
+        if any(is_met.values()):
+            continue
+        undecided = [dependency for dependency, met in is_met.items() if met is None]
+        unmet += undecided or is_met
+        if not undecided and not why_broken:
+            why_broken = _describe_broken(cluster, unmet[-1])
+    followed = [parent.number for parents in follows for parent in parents]
+    if len(followed) > input_limits.FOLLOWED_ARRAYS:
+        raise _invalid(f"aftercorr can name at most {input_limits.FOLLOWED_ARRAYS} arrays")
 
     children = []
     for term in depend.before:
@@ -79,10 +89,12 @@ def plan(
             children.append((child, Dependency(term.condition, job.number, None, bool(job.array))))
         elif not why_broken:
             cause = "it has started already" if child.starts else "it is complete"
-            why_broken = _deletion_comment(cluster.job_id(child), cause)
+            why_broken = dependency_comment(cluster.job_id(child), cause)
 
-    _check_no_cycle(cluster, job, unmet, [child for child, _ in children])
-    return DependencyPlan(tuple(dict.fromkeys(unmet)), tuple(children), depend.expected, why_broken)
+    parents = {dependency.number for dependency in unmet}.union(followed)
+    _check_no_cycle(cluster, job, parents, [child for child, _ in children])
+    awaits = tuple(dict.fromkeys(unmet))
+    return DependencyPlan(awaits, tuple(children), depend.expected, why_broken, tuple(follows))
 
 
 def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
@@ -91,6 +103,8 @@ def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
     table.remove_child(job)
     job.awaits = plan.awaits
     job.expects = plan.expects
+    if job.array:
+        element_dependencies.follow(cluster, job, plan.follows)
     start_awaiting(cluster, job)
     for child, dependency in plan.children:
         groups = table.of(job.number, None).values()
@@ -103,7 +117,7 @@ def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:
             table.add(dependency, child.number)
         lifecycle.refresh(cluster, child)
     if plan.hopeless:
-        lifecycle.abort(cluster, job, plan.hopeless)
+        _abort(cluster, job, plan.hopeless)
     else:
         lifecycle.refresh(cluster, job)
 
@@ -112,6 +126,9 @@ def start_awaiting(cluster: Cluster, job: Job) -> None:
     """Adds the dependencies that a job's record lists to the cluster's table."""
     for dependency in job.awaits:
         cluster.dependencies.add(dependency, job.number)
+    if job.array:
+        for parent in chain.from_iterable(job.array.follows):
+            cluster.dependencies.add_follower(parent, job.number)
 
 
 def reevaluate(cluster: Cluster, number: int, parent: Job | None, runs: dict[int, Run]) -> None:
@@ -120,6 +137,7 @@ def reevaluate(cluster: Cluster, number: int, parent: Job | None, runs: dict[int
     `runs` has the last run of each awaited element that has had one.
     """
     table = cluster.dependencies
+    element_dependencies.reevaluate(cluster, number, parent)
     for element in table.awaited_elements(number):
         if parent:
             table.announce(parent, element, None if element is None else runs.get(element))
@@ -141,6 +159,10 @@ def settle(cluster: Cluster) -> None:
                 is_met = _evaluate(cluster, dependency, parent, run)
                 if is_met is not None and not table.is_decided(dependency):
                     table.decide(dependency, met=is_met)
+        elif ends := table.pop_ends():
+            parent, positions = ends
+            table.work_in_batch += _WORK_TO_TELL_FOLLOWER * len(table.followers_of(parent.number))
+            element_dependencies.tell_followers(cluster, parent, positions)
         else:
             dependency, met, child = table.pop_decision()
             table.work_in_batch += _WORK_TO_TELL_CHILD
@@ -151,14 +173,17 @@ def settle(cluster: Cluster) -> None:
 def describe(cluster: Cluster, dependencies: Iterable[Dependency], expects: int = 0) -> str:
     """Returns dependencies in the syntax of `-W depend=`."""
     ids_by_type: dict[str, list[str]] = {"on": [str(expects)]} if expects else {}
+    alternatives: dict[int, list[str]] = {}
     for dependency in dependencies:
-        type_name = dependency.condition.value
-        if dependency.on_array and dependency.element is None:
-            is_start = dependency.condition is Condition.STARTED
-            type_name = "afterstartarray" if is_start else f"{type_name}array"
+        type_name = _type_name(dependency)
         count = f"[{dependency.count}]" if dependency.count else ""
-        ids_by_type.setdefault(type_name, []).append(_parent_id(cluster, dependency) + count)
-    return _join_terms(ids_by_type)
+        parent_id = _parent_id(cluster, dependency) + count
+        if dependency.choice:
+            alternatives.setdefault(dependency.choice, []).append(f"{type_name}:{parent_id}")
+        else:
+            ids_by_type.setdefault(type_name, []).append(parent_id)
+    choices = ("?".join(terms) for terms in alternatives.values())
+    return ",".join(filter(None, (_join_terms(ids_by_type), *choices)))
 
 
 def describe_followers(cluster: Cluster, number: int, element: int | None) -> str:
@@ -170,6 +195,15 @@ def describe_followers(cluster: Cluster, number: int, element: int | None) -> st
     return _join_terms(ids_by_type)
 
 
+def _type_name(dependency: Dependency) -> str:
+    """Returns the dependency's type, by TORQUE's special name if it is on a whole array."""
+    condition = dependency.condition
+    is_on_whole_array = dependency.on_array and dependency.element is None
+    if not is_on_whole_array or condition is Condition.NAMESAKE_SUCCEEDED:
+        return condition.value
+    return "afterstartarray" if condition is Condition.STARTED else f"{condition.value}array"
+
+
 def _join_terms(ids_by_type: dict[str, list[str]]) -> str:
     return ",".join(":".join((type_name, *ids)) for type_name, ids in ids_by_type.items())
 
@@ -177,11 +211,12 @@ def _join_terms(ids_by_type: dict[str, list[str]]) -> str:
 def _tell_child(cluster: Cluster, child: Job, dependency: Dependency, *, met: bool) -> None:
     """Applies a decided dependency to a child, unless an unfinished request may change it."""
     table = cluster.dependencies
-    for bulk in cluster.bulk_requests:
-        # `qdel A B` must not start B, or end it, merely because the request got to A first.
-        if not isinstance(bulk.request, SubmitMany) and permissions.may_change(bulk.caller, child):
-            bulk.postponed[dependency] = met
-            return
+    if bulk := cluster.bulk_requests.that_may_change(child):
+        bulk.postponed[dependency] = met
+        return
+    if dependency.choice:
+        _tell_of_alternative(cluster, child, dependency, met=met)
+        return
     listed_count = len(child.awaits)
     if met:
         met_count = table.mark_met(dependency, child.number)
@@ -192,7 +227,65 @@ def _tell_child(cluster: Cluster, child: Job, dependency: Dependency, *, met: bo
         table.unlist_met(child)
         lifecycle.refresh(cluster, child)
     else:
-        lifecycle.abort(cluster, child, _describe_broken(cluster, dependency))
+        _abort(cluster, child, _describe_broken(cluster, dependency))
+
+
+def _tell_of_alternative(
+    cluster: Cluster, child: Job, dependency: Dependency, *, met: bool
+) -> None:
+    """One alternative that is met does for all of them. Only the last to break ends the child."""
+    table = cluster.dependencies
+    table.work_in_batch += len(child.awaits) + _WORK_TO_REFRESH
+    alternatives = [other for other in table.unmet(child) if other.choice == dependency.choice]
+    if not met and len(alternatives) == 1:
+        _abort(cluster, child, _describe_broken(cluster, dependency))
+        return
+    for settled in alternatives if met else [dependency]:
+        table.mark_met(settled, child.number)
+    table.unlist_met(child)
+    lifecycle.refresh(cluster, child)
+
+
+def _abort(cluster: Cluster, child: Job, comment: str) -> None:
+    element_dependencies.record_abort_on_parents(cluster, child)
+    lifecycle.abort(cluster, child, comment, by_dependency=True)
+
+
+def _choices(terms: Iterable[DependencyTerm]) -> Iterable[list[DependencyTerm]]:
+    """Groups the terms that are alternatives. Any other term is a group by itself."""
+    groups: dict[object, list[DependencyTerm]] = {}
+    for term in terms:
+        groups.setdefault(term.choice or term, []).append(term)
+    return groups.values()
+
+
+def _evaluate_term(
+    cluster: Cluster, term: DependencyTerm, stored: StoredRecords
+) -> tuple[Dependency, bool | None]:
+    parent = _find_job(cluster, term, stored)
+    on_array = parent.array is not None
+    dependency = Dependency(
+        term.condition, parent.number, term.element, on_array, term.needed, term.choice
+    )
+    last_run = None if term.element is None else stored.runs.get((parent.number, term.element))
+    return dependency, _evaluate(cluster, dependency, parent, last_run)
+
+
+def _find_followed(cluster: Cluster, job: Job, term: DependencyTerm, stored: StoredRecords) -> Job:
+    """Returns the array that an `aftercorr` term names, if each element has its namesake there."""
+    if term.condition is not Condition.NAMESAKE_SUCCEEDED:
+        raise _invalid("the alternatives to an aftercorr must be aftercorr too")
+    parent = _find_job(cluster, term, stored)
+    parent_id = cluster.job_id(parent)
+    if job.array is None:
+        raise _invalid("aftercorr is for arrays; a single job can wait with afterok")
+    if parent.array is None:
+        raise _invalid(f"aftercorr needs an array, and {parent_id} is none; use afterok")
+    if term.element is not None or term.needed:
+        raise _invalid(f"aftercorr must name the whole of {parent_id}")
+    if (index := job.array.first_missing_from(parent.array)) is not None:
+        raise _invalid(f"{parent_id} has no element {index} for this array's {index} to wait for")
+    return parent
 
 
 def _find_job(cluster: Cluster, term: DependencyTerm, stored: StoredRecords) -> Job:
@@ -230,9 +323,7 @@ def _invalid(cause: str) -> JobRefused:
     return JobRefused(Reason.INVALID_DEPENDENCY, "dependencies", cause)
 
 
-def _check_no_cycle(
-    cluster: Cluster, job: Job, dependencies: list[Dependency], new_children: list[Job]
-) -> None:
+def _check_no_cycle(cluster: Cluster, job: Job, parents: set[int], new_children: list[Job]) -> None:
     """Refuses a plan by which the job would wait for itself, or for one of its descendants."""
     descendants = {child.number for child in new_children}
     unvisited = [job.number, *descendants]
@@ -241,7 +332,6 @@ def _check_no_cycle(
             unseen = set(children).difference(descendants)
             descendants |= unseen
             unvisited += unseen
-    parents = {dependency.number for dependency in dependencies}
     in_cycle = descendants & parents
     if not in_cycle and (job.number in descendants or job.number in parents):
         in_cycle = {job.number}
@@ -285,6 +375,8 @@ def _evaluate(
             return not succeeded
         case Condition.ENDED:
             return True
+        case Condition.NAMESAKE_SUCCEEDED:
+            raise AssertionError("a job's `awaits` never has an aftercorr")
         case _:
             assert_never(condition)
 
@@ -323,11 +415,7 @@ def _describe_broken(cluster: Cluster, dependency: Dependency) -> str:
         cause = f"fewer than {dependency.count} of its elements can meet {dependency.condition}"
     else:
         cause = _WHY_BROKEN[dependency.condition]
-    return _deletion_comment(_parent_id(cluster, dependency), cause)
-
-
-def _deletion_comment(job_id: str, cause: str) -> str:
-    return f"Job deleted as result of dependency on job {job_id}: {cause}"
+    return dependency_comment(_parent_id(cluster, dependency), cause)
 
 
 def _parent_id(cluster: Cluster, dependency: Dependency) -> str:

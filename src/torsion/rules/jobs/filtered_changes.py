@@ -15,7 +15,7 @@ from torsion.pbs import errors
 from torsion.pbs.array_spec import parse_limit
 from torsion.pbs.stored_options import as_qsub_options
 from torsion.protocol.replies import UnfilteredChange
-from torsion.protocol.requests import Alter, Move
+from torsion.protocol.requests import Alter, Move, Resubmit
 from torsion.rules.events import Caller
 
 
@@ -30,7 +30,7 @@ class NeedsFilter(errors.PbsError):
 def check(
     server: Server,
     caller: Caller,
-    request: Alter | Move,
+    request: Alter | Move | Resubmit,
     old: tuple[Job, JobSpec],
     new: tuple[Job, JobSpec],
 ) -> None:

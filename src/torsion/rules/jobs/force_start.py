@@ -13,7 +13,7 @@ from torsion.protocol.requests import RunNow
 from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.explain import resource_reason
-from torsion.rules.jobs import selection
+from torsion.rules.jobs import element_dependencies, selection
 from torsion.rules.jobs.job_action import RUNS_PER_STEP, FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.runs import start_run
@@ -131,7 +131,8 @@ def _check_startable(cluster: Cluster, target: SelectedJob) -> None:
         )
     all_elements_held = array is not None and not array.ready() & target.positions
     if job.holds or job.dependent or all_elements_held:
-        cause = "it waits for its dependencies" if job.dependent else "release it first"
+        is_dependent = element_dependencies.is_dependent(job, target.element)
+        cause = "it waits for its dependencies" if is_dependent else "release it first"
         raise errors.refusal(errors.BAD_STATE, cause, detail="MSG=invalid state for job - HELD")
     if array and array.at_limit():
         detail = (

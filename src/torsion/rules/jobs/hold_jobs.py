@@ -7,7 +7,7 @@ from torsion.pbs import errors
 from torsion.protocol.requests import Hold, ReleaseHolds, WaitForRunChange
 from torsion.rules.checkpoint import checkpoint_requests, images
 from torsion.rules.events import Caller, StoredRecords
-from torsion.rules.jobs import lifecycle, selection
+from torsion.rules.jobs import element_dependencies, lifecycle, selection
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import HOLD_KINDS, SelectedJob
 from torsion.rules.runs import start_failures
@@ -45,7 +45,8 @@ def release_holds(
         lifecycle.refresh(cluster, job)
         if job.state is not JobState.HELD:
             return None
-        cause = "waits for its dependencies" if job.dependent else "has another hold"
+        is_dependent = element_dependencies.is_dependent(job, target.element)
+        cause = "waits for its dependencies" if is_dependent else "has another hold"
         return f"{cluster.job_id(job, target.element)} still {cause}"
 
     def applies(job: Job) -> bool:
@@ -132,7 +133,7 @@ def _release(cluster: Cluster, caller: Caller, kinds: str) -> JobAction:
         detail = f"Holds {kinds} released at request of {caller.title}"
         selection.record(cluster, target, HistoryKind.NOTED, detail)
         lifecycle.refresh(cluster, job)
-        if job.dependent:
+        if element_dependencies.is_dependent(job, target.element):
             return f"{cluster.job_id(job, target.element)} still waits for its dependencies"
         return None
 

@@ -94,6 +94,15 @@ class JobDraft:
         other._update_spec(**fields)
         return other
 
+    def renumber_files(self, old_number: int) -> None:
+        """Gives this job's name and number to the files that were named after another job."""
+        for stream in (_OUTPUT, _ERROR):
+            path = getattr(self.spec, stream.path_field)
+            if path.endswith(output_paths.default_suffix(stream.letter, old_number)):
+                self._note_naming(stream, after_job=True)
+                directory = path[: path.rindex(b"/") + 1]
+                self._update_spec(**{stream.path_field: self._file_in(directory, stream)})
+
     def rename(self, name: str) -> None:
         if not name:
             raise invalid_value("name", "the name is empty")

@@ -4,9 +4,11 @@ No rule sets a job's state directly. The state follows from the job's holds, dep
 outcome, so a rule that changes any of those calls `refresh` afterwards.
 """
 
+from itertools import chain
+
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState, Outcome
-from torsion.model.job_array import JobArray
+from torsion.model.job_array import Cancellation, JobArray
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Run, RunPhase
@@ -15,7 +17,7 @@ from torsion.pbs import exit_status
 from torsion.pbs.escaping import counted
 from torsion.rules.checkpoint import images, resume_placeholders
 from torsion.rules.events import JobFinished
-from torsion.rules.jobs import mail_events
+from torsion.rules.jobs import mail_events, waiting_retries
 from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
 
@@ -59,6 +61,7 @@ def update_pending_queue(cluster: Cluster, job: Job) -> None:
         number in cluster.checkpoints
         or number in cluster.runs.suspended
         or number in cluster.placeholders
+        or job.retries
     ):
         is_barred = in_routing_queue or job.dependent or is_early(cluster, job) or is_kept_back
         restarting_count = resume_placeholders.update_pending_queue(
@@ -68,13 +71,14 @@ def update_pending_queue(cluster: Cluster, job: Job) -> None:
         _update_routing(cluster, job)
         return
     if array:
-        # Elements that restart from an image come first within the array's limit.
+        # Elements that have a placeholder come first within the array's limit.
         is_below_limit = array.limit is None or array.running + restarting_count < array.limit
         may_start = (
             is_below_limit
             and not job.dependent
             and not is_early(cluster, job)
             and bool(array.fresh())
+            and not waiting_retries.are_too_many(array)
         )
     else:
         may_start = job.state is JobState.QUEUED and not restarting_count
@@ -96,6 +100,9 @@ def change_request_group(cluster: Cluster, job: Job, request_group: RequestGroup
     """Moves the job to another request group. The caller must then refresh the job."""
     dequeue(cluster, job)
     _note_job_left_queue(cluster, job.request_group.queue)
+    old = job.request_group
+    if (old.request, old.queue) != (request_group.request, request_group.queue):
+        waiting_retries.forget_raised_limits(job)
     cluster.jobs.set_request_group(job, request_group)
 
 
@@ -120,43 +127,50 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
     array = job.array
     if array is None or element is None:
         job.outcome = outcome
+        job.retries = None
     else:
         array.running -= 1
         array.earlier_starts.pop(element, None)
         if outcome.exit_status == 0:
             array.succeeded += 1
         else:
+            array.failed |= Ranges.single(array.position(element))
             _note_failed_element(array, element, outcome.exit_status or exit_status.DELETED)
     cluster.effects.append(JobFinished(job.number, whole=element is None))
 
 
-def end_waiting_elements(cluster: Cluster, job: Job, array: JobArray, positions: Ranges) -> None:
+def end_waiting_elements(
+    cluster: Cluster, job: Job, array: JobArray, positions: Ranges, reason: Cancellation
+) -> None:
     """Ends the elements at these positions that are waiting, without running them."""
     ended = array.waiting_among(positions)
     if not ended:
         return
-    array.drop(ended)
+    array.cancel(ended, reason)
     target = SelectedJob(job, ended)
+    for element in target.among(job.retries or ()):
+        waiting_retries.take(job, element)
     images.forget(cluster, job, target.among(cluster.checkpoints.of(job.number)))
     _count_finished(cluster, job, len(ended))
     _note_failed_element(array, array.index(ended.lowest), exit_status.DELETED)
     for element in target.among(cluster.dependencies.awaited_elements(job.number)):
         cluster.dependencies.announce(job, element, None)
+    cluster.dependencies.announce_ends(job, ended)
     cluster.effects.append(JobFinished(job.number, whole=False))
 
 
-def end_waiting_job(cluster: Cluster, job: Job, status: int | None, comment: str) -> None:
+def end_waiting_job(cluster: Cluster, job: Job, reason: Cancellation) -> None:
     """Ends a job of which nothing is running."""
     if job.array:
-        end_waiting_elements(cluster, job, job.array, job.array.waiting)
-    count_outcome(cluster, job, None, Outcome(cluster.now.wall, status, comment))
+        end_waiting_elements(cluster, job, job.array, job.array.waiting, reason)
+    count_outcome(cluster, job, None, Outcome(cluster.now.wall, reason.exit_status, reason.comment))
     refresh(cluster, job)
 
 
-def abort(cluster: Cluster, job: Job, comment: str) -> None:
+def abort(cluster: Cluster, job: Job, comment: str, *, by_dependency: bool = False) -> None:
     """Ends a waiting job that can never start, and notes that mail about it is due."""
     cluster.record(HistoryKind.ABORTED, job, comment)
-    end_waiting_job(cluster, job, exit_status.DELETED, comment)
+    end_waiting_job(cluster, job, Cancellation(comment, exit_status.DELETED, by_dependency))
     mail_events.note_abort(cluster, job, comment)
 
 
@@ -174,7 +188,8 @@ def _derive_state(cluster: Cluster, job: Job) -> JobState:
 
 
 def _update_routing(cluster: Cluster, job: Job) -> None:
-    if job.outcome is None and not job.dependent and not job.set_aside:
+    awaits_namesakes = job.array and job.array.follows and not job.array.ready()
+    if job.outcome is None and not (job.dependent or awaits_namesakes or job.set_aside):
         cluster.routing.add(job)
     else:
         cluster.routing.discard(job)
@@ -188,6 +203,9 @@ def _remove_from_memory(cluster: Cluster, job: Job) -> None:
     cluster.placeholders.pop_array_inputs(job.number)
     if job.awaits:
         cluster.dependencies.remove_child(job)
+    if job.array:
+        for parent in chain.from_iterable(job.array.follows):
+            cluster.dependencies.remove_follower(parent, job.number)
     cluster.dependencies.announce(job, None, None)
 
 

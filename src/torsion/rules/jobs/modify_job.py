@@ -11,7 +11,8 @@ from torsion.model.job_refusal import (
     Reason,
     resource_field,
 )
-from torsion.model.job_request import ModifyRequest
+from torsion.model.job_request import HoldKind, ModifyRequest
+from torsion.model.ranges import Ranges
 from torsion.model.run import RunPhase
 from torsion.model.settings import Server
 from torsion.pbs import qsub_option_table, resources
@@ -25,7 +26,9 @@ from torsion.rules.jobs import (
     lifecycle,
     queue_admission,
     queue_defaults,
+    retries,
     selection,
+    sweeps,
 )
 from torsion.rules.jobs.job_action import FollowUp
 from torsion.rules.jobs.job_draft import JobDraft
@@ -118,12 +121,15 @@ class JobModification:
         if request.name is not None:
             draft.rename(request.name)
         draft.apply_options(request)
+        sweeps.check_options(draft.spec)
         if request.variables:
             variables = split_variables(stored.variables[job.number]) | request.variables
             named = {*request.variables, *map(str.encode, old_spec.named_variables)}
             draft.set_variables(variables, named)
         if request.resources is not None or self._fields & {"exclusive", "checkpoint"}:
             self._fit_to_queue()
+        if request.resources is not None or "rerunnable" in self._fields:
+            retries.check_request(self._cluster, draft.job, draft.spec)
         if job.array and job.attempts and draft.spec.resources != old_spec.resources:
             earlier = {job.attempts: old_spec.resources} | old_spec.earlier_resources
             draft.spec = structs.replace(draft.spec, earlier_resources=earlier)
@@ -171,7 +177,8 @@ class JobModification:
         job, wanted = self._job, "".join(self._request.holds)
         if job.array:
             positions = self._target.positions
-            present = "".join(kind for kind, held in job.array.holds.items() if held & positions)
+            holds = job.array.holds
+            present = "".join(kind for kind in HoldKind if holds.get(kind, Ranges()) & positions)
             added = wanted  # Some of the elements may lack a hold that others have.
         else:
             present = job.holds

@@ -1,4 +1,4 @@
-"""Answering the `submit`, `submitmany` and `alter` messages, which are in the PBS dialect.
+"""Answering the messages that submit and alter jobs, which are in the PBS dialect.
 
 Each message becomes a typed request for the rules, and the rules' answer is put into TORQUE's
 words.
@@ -11,10 +11,19 @@ from msgspec.structs import replace
 from torsion.model.job_refusal import JobRefused
 from torsion.pbs import job_messages, refusals
 from torsion.pbs.errors import PbsError
-from torsion.protocol.replies import Problem, SubmitResults, Submitted
-from torsion.protocol.requests import Alter, Change, Submit, SubmitMany
+from torsion.pbs.ids import parse_id, split_range
+from torsion.protocol.replies import Done, Problem, SubmitResults, Submitted
+from torsion.protocol.requests import Alter, Change, Resubmit, Submit, SubmitMany, UploadRows
 from torsion.rules.events import Caller, StoredRecords
-from torsion.rules.jobs import filtered_changes, modify_job, queue_admission, submit_job
+from torsion.rules.jobs import (
+    filtered_changes,
+    modify_job,
+    queue_admission,
+    resubmit_job,
+    selection,
+    submit_job,
+    sweeps,
+)
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import SelectedJob
 from torsion.rules.state import Cluster
@@ -63,6 +72,32 @@ def submit_many(
         except PbsError as error:
             results.append(Problem.from_error(error))
     return SubmitResults(results, message.fingerprint)
+
+
+def resubmit(
+    cluster: Cluster, caller: Caller, message: Resubmit, stored: StoredRecords
+) -> Submitted | Done:
+    """Makes a new job from a stored one, or proposes that job to the submit filter."""
+    server = cluster.server
+    ref = parse_id(split_range(message.job)[0], server.name)
+    old = selection.named_job(cluster.jobs.get(ref.number) or stored.jobs.get(ref.number), ref)
+    with refusals.in_torque_words():
+        request = job_messages.resubmit_request(message, server, caller.user, caller.host)
+        rerun = resubmit_job.Resubmission(cluster, caller, old, request, stored)
+        try:
+            filtered_changes.check(
+                server, caller, message, (old, rerun.old_spec), rerun.for_filter()
+            )
+        except filtered_changes.NeedsFilter as refusal:
+            return Done(proposals=[refusal.proposal])
+        return _as_reply(rerun.submit())
+
+
+def upload_rows(cluster: Cluster, caller: Caller, message: UploadRows) -> Done:
+    with refusals.in_torque_words():
+        submit_job.check_caller(cluster.server, caller)
+    sweeps.store_rows(cluster, caller.user, message.table, message.blocks)
+    return Done()
 
 
 def alter(cluster: Cluster, caller: Caller, message: Alter, stored: StoredRecords) -> JobAction:

@@ -143,7 +143,12 @@ def _enter(
         check_feasible(cluster, fitted)
     _check_enabled(spec, queue)
     queue_limits.check_capacity(cluster, job, spec, queue)
-    if routed and job.dependent and (queue.max_queuable or queue.max_user_queuable):
+    is_new_follower = job.array and job.array.follows and job.number not in cluster.jobs
+    if (
+        routed
+        and (job.dependent or is_new_follower)
+        and (queue.max_queuable or queue.max_user_queuable)
+    ):
         # It could take the queue's last place, which a job that it waits for needs.
         raise JobRefused(Reason.NO_ROUTE, "", "it waits for other jobs", temporary=True)
     if not queue.routes:

@@ -10,9 +10,15 @@ from msgspec.structs import replace
 
 from torsion.model.job import Job, JobSpec
 from torsion.model.job_refusal import JobWarning
-from torsion.model.job_request import CheckpointOptions
-from torsion.model.resource_request import Checkpointing, Mechanism, RequestGroup, ResourceRequest
-from torsion.model.settings import Queue
+from torsion.model.job_request import CheckpointOptions, Resources
+from torsion.model.resource_request import (
+    Checkpointing,
+    FailurePolicy,
+    Mechanism,
+    RequestGroup,
+    ResourceRequest,
+)
+from torsion.model.settings import RUNS_COMMANDS, Queue
 from torsion.pbs import (
     acl,
     checkpoint_spec,
@@ -51,6 +57,8 @@ def fit_to_queue(
     listed = resources.completed(listed, declared)
     wanted = resources.parse(listed, declared)
     request = resource_layout.lay_out(wanted, exclusive=spec.exclusive)
+    if spec.is_command:
+        request = replace(request, among=(*request.among, (RUNS_COMMANDS,)))
     group = replace(
         job.request_group,
         queue=queue.name,
@@ -59,6 +67,7 @@ def fit_to_queue(
         reservation=wanted.reservation,
         checkpointing=_checkpointing(cluster, spec, queue),
         warning=(wanted.warning.number, wanted.warning.before_end_s) if wanted.warning else None,
+        failure_policy=_failure_policy(wanted),
     )
     # A job waits for nodes that can checkpoint only if it asked for checkpoints itself.
     if group.checkpointing and _asks_for_checkpoints(spec):
@@ -121,6 +130,17 @@ def _nodes_in_acl(cluster: Cluster, acl_hosts: tuple[str, ...]) -> tuple[str, ..
         return node_spec.with_short_names(acl_hosts)
     admitted = tuple(name for name in cluster.nodes if acl.admits_host(acl_hosts, name))
     return admitted or acl_hosts
+
+
+def _failure_policy(wanted: Resources) -> FailurePolicy | None:
+    if not (wanted.retries or wanted.max_failures):
+        return None
+    return FailurePolicy(
+        wanted.retries or 0,
+        wanted.retry_memory_factor or 1.0,
+        wanted.retry_time_factor or 1.0,
+        wanted.max_failures or 0,
+    )
 
 
 def _asks_for_checkpoints(spec: JobSpec) -> bool:

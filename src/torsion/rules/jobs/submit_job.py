@@ -18,10 +18,13 @@ from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import (
     dependencies,
+    element_dependencies,
     lifecycle,
     queue_admission,
     queue_defaults,
     queue_limits,
+    retries,
+    sweeps,
 )
 from torsion.rules.jobs.job_draft import JobDraft, check_path
 from torsion.rules.state import Cluster
@@ -54,14 +57,12 @@ def submit(
     queue = queue_admission.find_destination(cluster, request.queue)
     draft = _make_draft(cluster, caller, request, queue)
     job = draft.job
+    if request.sweep:
+        draft.spec = sweeps.with_sweep(draft.spec, request, request.sweep, stored)
     plan = dependencies.DependencyPlan()
     if request.dependencies is not None:
         plan = dependencies.plan(cluster, caller, job, request.dependencies, stored)
-    job.awaits, job.expects = plan.awaits, plan.expects
-    job.request_group, draft.spec = queue_admission.admit(cluster, job, draft.spec, queue)
-    queue_limits.check_server_capacity(cluster, caller.user, job.unfinished)
-
-    _add_to_cluster(cluster, draft)
+    admit(cluster, caller, draft, plan, queue)
     template = None
     if request.dependencies is None and job.array is None and not queue.routes:
         template = JobTemplate(request, JobDraft(cluster, caller, job, draft.spec))
@@ -73,6 +74,33 @@ def submit(
     if request.checkpoint is not None:
         warnings += queue_defaults.checkpoint_warnings(cluster, job.request_group, draft.spec)
     return AcceptedJob(cluster.job_id(job), warnings, template)
+
+
+def admit(
+    cluster: Cluster,
+    caller: Caller,
+    draft: JobDraft,
+    plan: dependencies.DependencyPlan,
+    queue: Queue,
+) -> None:
+    """Makes the last checks of a new job, and adds it. The caller must then carry out the plan."""
+    job = draft.job
+    job.awaits, job.expects = plan.awaits, plan.expects
+    if job.array:
+        job.array.follows = element_dependencies.numbers_of(plan.follows)
+    job.request_group, draft.spec = queue_admission.admit(cluster, job, draft.spec, queue)
+    retries.check_request(cluster, job, draft.spec)
+    sweeps.check_options(draft.spec)
+    queue_limits.check_server_capacity(cluster, caller.user, job.unfinished)
+    _add_to_cluster(cluster, draft)
+
+
+def groups_for_access_lists(cluster: Cluster, caller: Caller) -> tuple[str, ...]:
+    """Returns all the caller's groups if some access list looks at them, and otherwise none."""
+    are_used = cluster.server.acl_group_sloppy or any(
+        queue.acl_group_sloppy for queue in cluster.queues.values()
+    )
+    return (caller.group, *caller.other_groups) if are_used else ()
 
 
 def submit_similar(
@@ -130,6 +158,8 @@ def _check_request(server: Server, request: SubmitRequest) -> None:
         if b"\0" in argument or len(argument) > input_limits.VARIABLE_BYTES:
             raise invalid_value("arguments", "an argument is too long or holds a NUL")
     _check_script(request.script)
+    if request.is_command and (request.script or request.interactive or not request.arguments):
+        raise invalid_value("arguments", "a command needs a program, and has no script or terminal")
     if request.job_type and request.job_type not in server.job_types:
         known = ", ".join(server.job_types) or "empty"
         cause = f"{request.job_type!r} is not in the server's job_types ({known})"
@@ -145,15 +175,16 @@ def _check_script(script: bytes) -> None:
 def _make_draft(cluster: Cluster, caller: Caller, request: SubmitRequest, queue: Queue) -> JobDraft:
     server, now = cluster.server, cluster.now.wall
     array = None if request.array is None else _make_array(server, request.array)
+    array_request = one_line(format_array(request.array)) if request.array else ""
+    if array and request.skipped:
+        array.skip(array.positions_in(request.skipped))
+        array_request = sweeps.describe_indices(array)
     request_group = RequestGroup(caller.user, caller.group, "", queue.name, ResourceRequest())
     job = Job(server.next_job_number, request_group, created_at=now, modified_at=now, array=array)
     if request.held and array:
         array.hold(HoldKind.USER.value, array.every)
     elif request.held:
         job.holds = HoldKind.USER.value
-    acls_use_other_groups = server.acl_group_sloppy or any(
-        other.acl_group_sloppy for other in cluster.queues.values()
-    )
     spec = JobSpec(
         name="",
         user=caller.user,
@@ -172,9 +203,10 @@ def _make_draft(cluster: Cluster, caller: Caller, request: SubmitRequest, queue:
         moab_variables=request.moab_variables,
         start_dir=request.start_dir,
         arguments=request.arguments,
-        array_request=one_line(format_array(request.array)) if request.array else "",
+        array_request=array_request,
         submit_args=one_line(request.command_line),
-        other_groups=(caller.group, *caller.other_groups) if acls_use_other_groups else (),
+        other_groups=groups_for_access_lists(cluster, caller),
+        is_command=request.is_command,
     )
     draft = JobDraft(cluster, caller, job, spec)
     draft.rename(request.name)
@@ -217,6 +249,8 @@ def _add_to_cluster(cluster: Cluster, draft: JobDraft) -> None:
     changes.server = cluster.server
     changes.specs[job.number] = draft.spec
     changes.contents.update(draft.contents)
+    if draft.spec.sweep:
+        sweeps.claim_table(cluster, job, draft.spec, draft.spec.sweep)
     cluster.jobs.add(job)
     cluster.record(HistoryKind.QUEUED, job, f"queue={job.request_group.queue}")
 

@@ -1,6 +1,6 @@
 """Adding, configuring and removing hosts, and keeping track of which nodes may be given work."""
 
-from torsion.model.settings import Node
+from torsion.model.settings import RUNS_COMMANDS, Node
 from torsion.pbs.units import parse_size
 from torsion.protocol.api_types import ServerHost
 from torsion.protocol.node_messages import NodeSettings, Welcome
@@ -23,7 +23,10 @@ def define(cluster: Cluster, record: Node) -> LiveNode:
     """Adds a host to the server's memory, or applies the host's changed record."""
     node = cluster.hosts.define(record, cluster.now.uptime)
     if not record.submit_only:
-        cluster.resources.define(record, mechanisms.abilities(cluster.server, record))
+        abilities = mechanisms.abilities(cluster.server, record)
+        if not (record.hardware and record.hardware.version.startswith("0.1.")):
+            abilities += (RUNS_COMMANDS,)
+        cluster.resources.define(record, abilities)
         cluster.routing.unblock_all()
     review(cluster, node)
     configure(cluster, node)

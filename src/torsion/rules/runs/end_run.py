@@ -30,7 +30,7 @@ from torsion.pbs.escaping import listed
 from torsion.protocol.node_messages import Stop
 from torsion.rules.checkpoint import restart_from_image
 from torsion.rules.events import RunSettled
-from torsion.rules.jobs import lifecycle, mail_events
+from torsion.rules.jobs import lifecycle, mail_events, retries, waiting_retries
 from torsion.rules.runs import output_delivery, output_location, run_result, sister_releases
 from torsion.rules.state import Cluster
 from torsion.rules.tables.runs import LiveRun, RunPart
@@ -142,8 +142,8 @@ def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
     if part.rank == 0:
         run.session = report.session or run.session
         output_delivery.note_run_end(cluster, run, report)
-        # These notes are kept in `run.output` alone, because a later delivery changes them.
-        report = replace(report, output_note="", output_loss="")
+        # These facts are kept in `run.output` alone, because a later delivery changes them.
+        report = replace(report, output_note="", output_loss="", output_suffixes={})
         report = restart_from_image.recognise_failed_restart(run, report)
     elif 0 in live.parts:
         # A sister's processes may be killed for memory before their node can say so, and then
@@ -254,10 +254,12 @@ def _end(cluster: Cluster, live: LiveRun, termination: Termination) -> None:
         if termination.result and termination.result.never_began:
             _uncount_start(job, run)
         _requeue(cluster, job, live, run_result.why_stopping(run))
+    elif retries.is_due(job, run):
+        _requeue(cluster, job, live, retries.prepare(cluster, job, live))
     else:
         _complete(cluster, job, live)
     _detach_from_job(cluster, job, live)
-    if run.checkpoints and run.checkpoints.last_image and not run.outcome:
+    if run.checkpoints and run.checkpoints.last_image and not run.own_end:
         restart_from_image.restart_at_once(cluster, job, run)
 
 
@@ -305,6 +307,8 @@ def _give_outcome_to_job(cluster: Cluster, job: Job, run: Run, outcome: Outcome)
     if job.array and run.usage:
         job.array.login_s += run.login_s
         job.array.ran_s += run.usage.walltime_s
+    if job.array and outcome.exit_status != 0 and not run.deletion:
+        job.array.own_failures += 1
     lifecycle.count_outcome(cluster, job, run.element, outcome)
     cluster.record(HistoryKind.ENDED, run, outcome.comment)
     if outcome.exit_status == 0:
@@ -323,6 +327,8 @@ def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
         job.array.requeue(job.array.position(run.element))
         if run.start_count:
             job.array.earlier_starts[run.element] = run.start_count
+    if run.retry and not run.was_retried:
+        waiting_retries.add(job, run.element, run.retry)
     if result and result.node_out_of_memory and not result.never_began:
         job.oom_requeued |= Ranges.single(run.element or 0)
     if run.output.trouble:
@@ -365,4 +371,6 @@ def _detach_from_job(cluster: Cluster, job: Job, live: LiveRun) -> None:
     )
     cluster.needs_scheduling = True
     cluster.dependencies.announce_run(job, run)
+    if job.request_group.failure_policy:
+        retries.stop_array_if_failing(cluster, job)
     lifecycle.refresh(cluster, job)

@@ -17,7 +17,7 @@ from torsion.model.run import (
 )
 from torsion.protocol.node_messages import Launch, SetWalltime, Start
 from torsion.rules.checkpoint import mechanisms
-from torsion.rules.jobs import lifecycle, mail_events
+from torsion.rules.jobs import lifecycle, mail_events, waiting_retries
 from torsion.rules.nodes import fast_failures
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
@@ -35,7 +35,9 @@ def start(
     """
     run = _new_run(cluster, job, allocations, position)
     live = _add(cluster, run)
-    cluster.scheduler.begin(live.running_job, job.request_group, run.started_at)
+    cluster.scheduler.begin(
+        live.running_job, job.request_group.raised_to(run.retry), run.started_at
+    )
     cluster.save_run(run)
     cluster.record(HistoryKind.STARTED, run)
     cluster.counts.started += 1
@@ -52,7 +54,7 @@ def adopt(cluster: Cluster, run: Run) -> None:
     live = _add(cluster, run)
     request_group = None
     if run.phase is not RunPhase.DISOWNED and not run.suspension:
-        request_group = cluster.jobs[run.number].request_group
+        request_group = cluster.jobs[run.number].request_group.raised_to(run.retry)
     cluster.scheduler.adopt(live.running_job, request_group, list(live.parts), cluster.now.wall)
 
 
@@ -97,6 +99,7 @@ def order_start(cluster: Cluster, part: RunPart) -> None:
         spool_dir=run.output.spool_dir,
         in_place=run.output.in_place,
         requeue_on_oom=job.may_requeue_on_oom(run.element),
+        has_retry_left=waiting_retries.has_one_left(job, run),
     )
     cluster.send_order(node, order)
 
@@ -173,6 +176,7 @@ def _new_run(
         start_count = array.earlier_starts.get(element, 0) + 1
     now = cluster.now.wall
     image = cluster.image_of(job.number, element)
+    retry = waiting_retries.take(job, element) if job.retries else None
     run = Run(
         job.number,
         job.attempts,
@@ -183,7 +187,8 @@ def _new_run(
         started_at=now,
         start_count=start_count,
         state=Running() if len(allocations) == 1 else Preparing(),
-        walltime_s=job.request_group.request.walltime_s,
+        walltime_s=job.request_group.raised_to(retry).request.walltime_s,
+        retry=retry,
         output=_planned_output(cluster, allocations[0].node, image),
     )
     if image:

@@ -108,7 +108,8 @@ def _tell_scheduler_and_nodes(cluster: Cluster, live: LiveRun) -> None:
     if run.suspension:
         scheduler.keep(live.running_job, list(live.parts), now)
     else:
-        scheduler.begin(live.running_job, job.request_group, now, list(live.parts))
+        group = job.request_group.raised_to(live.record.retry)
+        scheduler.begin(live.running_job, group, now, list(live.parts))
     for part in live.parts.values():
         cluster.hosts.changed.add(part.node)
         _order(cluster, part)

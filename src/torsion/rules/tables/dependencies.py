@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping
 
 from torsion.model.job import Dependency, Job
+from torsion.model.ranges import Ranges
 from torsion.model.run import Run
 
 # The numbers of the jobs that wait, as a set that keeps its order.
@@ -18,6 +19,8 @@ class DependencyTable:
 
     News passes through two queues: first the parents that have changed, and then the dependencies
     that those changes have decided. `rules.jobs.dependencies.settle` works through both.
+
+    The arrays that follow another array with `aftercorr` are kept apart, with a queue of their own.
     """
 
     def __init__(self) -> None:
@@ -29,17 +32,20 @@ class DependencyTable:
         self._decided: OrderedDict[Dependency, tuple[bool, deque[int]]] = OrderedDict()
         # By child: how many of the dependencies that its record still lists are met.
         self._met_but_listed: dict[int, int] = {}
+        self._followers: dict[int, Children] = {}  # By the number of the array that they follow.
+        # By number: the followed arrays, each with the positions that have ended since last time.
+        self._ended: dict[int, tuple[Job, Ranges]] = {}
         self.work_in_batch = 0  # How much work `settle` has done for the batch that is filling.
 
     def __bool__(self) -> bool:
-        return bool(self._by_parent)
+        return bool(self._by_parent or self._followers)
 
     def __contains__(self, parent: int) -> bool:
-        return parent in self._by_parent
+        return parent in self._by_parent or parent in self._followers
 
     @property
     def has_news(self) -> bool:
-        return bool(self._changed or self._decided)
+        return bool(self._changed or self._decided or self._ended)
 
     def add(self, dependency: Dependency, child: int) -> None:
         by_element = self._by_parent.setdefault(dependency.number, {})
@@ -96,11 +102,34 @@ class DependencyTable:
         return self._by_parent.get(parent, {}).keys()
 
     def parents(self) -> Collection[int]:
-        return self._by_parent.keys()
+        return self._by_parent.keys() | self._followers.keys()
 
     def all_children(self, parent: int) -> Iterator[Children]:
         for groups in self._by_parent.get(parent, {}).values():
             yield from groups.values()
+        yield self.followers_of(parent)
+
+    def add_follower(self, parent: int, child: int) -> None:
+        self._followers.setdefault(parent, {})[child] = None
+
+    def remove_follower(self, parent: int, child: int) -> None:
+        followers = self.followers_of(parent)
+        followers.pop(child, None)
+        if not followers:
+            self._followers.pop(parent, None)
+
+    def followers_of(self, parent: int) -> Children:
+        return self._followers.get(parent) or {}
+
+    def announce_ends(self, parent: Job, positions: Ranges) -> None:
+        """Queues the positions of an array's elements that have ended, if the array is followed."""
+        if parent.number in self._followers:
+            _, earlier = self._ended.get(parent.number, (parent, Ranges()))
+            self._ended[parent.number] = (parent, earlier | positions)
+
+    def pop_ends(self) -> tuple[Job, Ranges] | None:
+        """Takes the oldest news for followers: an array, and the positions that have ended."""
+        return self._ended.pop(next(iter(self._ended))) if self._ended else None
 
     def announce(self, parent: Job, element: int | None, run: Run | None) -> None:
         """Queues a job or element that has changed, if some child waits for it."""
@@ -113,6 +142,8 @@ class DependencyTable:
         if parent.number in self._by_parent:
             self.announce(parent, run.element, run)
             self.announce(parent, None, run)
+        if parent.number in self._followers and parent.array and run.outcome:
+            self.announce_ends(parent, parent.array.positions_of([run.element]))
 
     def pop_changed_parent(self) -> tuple[Job, int | None, Run | None] | None:
         """Takes the oldest announcement: the job, the element and the latest run."""

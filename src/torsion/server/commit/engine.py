@@ -18,6 +18,7 @@ from torsion.model.delivery import Delivery
 from torsion.model.job import Job, JobBody
 from torsion.model.run import Run
 from torsion.model.settings import Queue, Server
+from torsion.model.sweep import Sweep
 from torsion.protocol.node_messages import Delivered
 from torsion.protocol.requests import Change
 from torsion.rules import dispatch, load_state
@@ -48,6 +49,7 @@ from torsion.server.commit import rule_faults
 from torsion.server.commit.latest_records import LatestRecords
 from torsion.server.commit.request_intake import RequestIntake
 from torsion.server.queries.array_cache import ArrayCache
+from torsion.server.queries.row_cache import RowCache
 from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreDamaged
 
@@ -99,6 +101,7 @@ class Engine:
         self.spec = self._latest.stored_spec
         self.content = self._latest.stored_content
         self.array_cache = ArrayCache(store)
+        self.row_cache = RowCache(store)
         self._committing: Batch | None = None
         # What the rules are working on, so that an exception can be traced to its source.
         self._current: Event | rule_faults.SchedulerSource | None = None
@@ -212,6 +215,7 @@ class Engine:
         if specs and min(specs) < self._closed_batch_first_number:
             # The batch has changed the spec of an existing job.
             self.spec.cache_clear()
+            self.row_cache.clear()
         return batch.effects
 
     # Reading
@@ -228,6 +232,14 @@ class Engine:
             self.take_notice(DamageFound([Damage("script", str(number), str(error))]))
             raise StoreDamaged(f"its stored script or variables cannot be read ({error})") from None
         return JobBody(spec, script, variables)
+
+    def row(self, number: int, sweep: Sweep, index: int) -> tuple[bytes, ...]:
+        """Returns the values of a sweep's element. Raises StoreDamaged if they are unreadable."""
+        try:
+            return self.row_cache.row(sweep, index)
+        except StoreDamaged as error:
+            self.take_notice(DamageFound([Damage("script", str(number), f"row {index}: {error}")]))
+            raise StoreDamaged(f"its stored row {index} cannot be read ({error})") from None
 
     # What the pipeline asks after an exception or a failed commit
 

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from torsion.model.changes import Changes
+from torsion.model.changes import Changes, HistoryKind
 from torsion.model.clock import doubted_s
 from torsion.model.delivery import Delivery
 from torsion.model.job import Job, JobSpec
 from torsion.model.run import Run
-from torsion.protocol.requests import Alter, Change, Move
+from torsion.protocol.requests import Alter, Change, Move, Resubmit
 from torsion.rules import dispatch
 from torsion.rules.events import StoredRecords
+from torsion.rules.jobs import element_dependencies
 from torsion.rules.state import Cluster
 from torsion.store.interface import Store, StoreDamaged
+
+_MAX_RERUNS = 100
 
 
 class LatestRecords:
@@ -31,17 +34,19 @@ class LatestRecords:
         self.committing = None
         self._finished_arrays.clear()
 
-    def load_for_request(self, request: Change, stored: StoredRecords) -> None:
+    def load_for_request(self, user: str, request: Change, stored: StoredRecords) -> None:
         """Puts into `stored` the records that the rules need for a request and cannot read."""
         try:
             for number, element, _ in dispatch.parents_named(self._cluster, request):
-                self._load_finished_job(number, stored)
-                if element is not None and (run := self.last_run(number, element)):
-                    stored.runs[number, element] = run
+                self._load_parent(number, element, stored)
             for number, _, _ in dispatch.jobs_named(self._cluster, request):
                 self._load_finished_job(number, stored)
                 if isinstance(request, Alter | Move) and number in self._cluster.jobs:
                     self._load_spec(number, request, stored)
+                if isinstance(request, Resubmit) and (job := self.job(number)):
+                    self._load_for_rerun(job, request, stored)
+            for table in dispatch.tables_named(user, request):
+                stored.uploaded_values[table] = self._store.value_count(table)
         except StoreDamaged as error:
             stored.failure = str(error)
 
@@ -117,7 +122,37 @@ class LatestRecords:
         if number not in self._cluster.jobs and (job := self.job(number)):
             stored.jobs[number] = job
 
-    def _load_spec(self, number: int, request: Alter | Move, stored: StoredRecords) -> None:
+    def _load_parent(self, number: int, element: int | None, stored: StoredRecords) -> None:
+        self._load_finished_job(number, stored)
+        if element is not None and (run := self.last_run(number, element)):
+            stored.runs[number, element] = run
+
+    def _load_for_rerun(self, job: Job, request: Resubmit, stored: StoredRecords) -> None:
+        self._load_spec(job.number, request, stored)
+        spec = stored.specs[job.number]
+        stored.scripts[job.number] = self._content(spec.script_digest)
+        stored.variables[job.number] = self._content(spec.variables_digest)
+        stored.reruns[job.number] = self._reruns_of(job.number)
+        for dependency in (*job.awaits, *element_dependencies.all_of(job)):
+            parent = dependency.number
+            if parent not in stored.reruns:
+                stored.reruns[parent] = self._reruns_of(parent)
+            for number in (parent, *(rerun.number for rerun in stored.reruns[parent])):
+                self._load_parent(number, dependency.element, stored)
+
+    def _reruns_of(self, number: int) -> list[Job]:
+        """Returns the reruns of a job, and the reruns of those, newest first."""
+        found: list[int] = []
+        unvisited = [number]
+        while unvisited and len(found) < _MAX_RERUNS:
+            direct = self._store.related_jobs(unvisited.pop(), HistoryKind.RESUBMITTED, _MAX_RERUNS)
+            found += direct
+            unvisited += direct
+        return [job for job in map(self.job, sorted(found, reverse=True)) if job]
+
+    def _load_spec(
+        self, number: int, request: Alter | Move | Resubmit, stored: StoredRecords
+    ) -> None:
         spec = self.spec(number)
         stored.specs[number] = spec
         if spec.damage:

@@ -11,7 +11,15 @@ from msgspec import msgpack
 
 from torsion.pbs import errors
 from torsion.protocol.replies import Problem, Reply, Retry
-from torsion.protocol.requests import Change, Delete, JobChange, Submit, SubmitMany
+from torsion.protocol.requests import (
+    Change,
+    Delete,
+    JobChange,
+    Resubmit,
+    Submit,
+    SubmitMany,
+    UploadRows,
+)
 from torsion.rules import dispatch
 from torsion.rules.events import Caller, Now, RequestReceived, StoredRecords
 from torsion.rules.jobs.bulk_request import BulkProgress, BulkRequest
@@ -62,7 +70,7 @@ class RequestIntake:
         else:
             event = RequestReceived(client, caller, request_id, request, StoredRecords())
             self._current = event
-            self._load_records(request, event.stored)
+            self._load_records(caller, request, event.stored)
             dispatch.apply(cluster, event, now)
             self._finish_step()
 
@@ -127,15 +135,15 @@ class RequestIntake:
         self._current = bulk
         if bulk.next_part is not None:
             bulk.stored.clear()
-            self._load_records(bulk.next_part, bulk.stored)
+            self._load_records(bulk.caller, bulk.next_part, bulk.stored)
         has_more = dispatch.take_step(self._cluster, bulk)
         self._finish_step()
         return has_more
 
-    def _load_records(self, request: Change, stored: StoredRecords) -> None:
-        if isinstance(request, Submit | SubmitMany):
+    def _load_records(self, caller: Caller, request: Change, stored: StoredRecords) -> None:
+        if isinstance(request, Submit | SubmitMany | UploadRows | Resubmit):
             stored.failure = self._store.shortage()
-        self._latest.load_for_request(request, stored)
+        self._latest.load_for_request(caller.user, request, stored)
 
     def _finish_step(self) -> None:
         if self.checks_each_request:

@@ -3,6 +3,7 @@
 from torsion.model.changes import HistoryEvent, HistoryKind
 from torsion.model.job import Job, JobSpec, Outcome
 from torsion.model.run import Run, Usage
+from torsion.pbs.resources import with_retry
 from torsion.pbs.units import format_duration
 from torsion.server.formats.qstat_attributes import exec_host
 from torsion.server.queries.job_view import job_name
@@ -19,6 +20,8 @@ _LOG_PHRASES = {
     HistoryKind.ABORTED: "Job aborted",
     HistoryKind.NOTED: "Note",
     HistoryKind.MAIL_DUE: "Mail due",
+    HistoryKind.RESUBMITTED: "Job submitted again as",
+    HistoryKind.DEPENDANT_ABORTED: "A dependant was aborted",
     HistoryKind.NODE_WARNING: "Warning from",
 }
 
@@ -42,12 +45,15 @@ def _unescaped_text(
         # end record.
         usage = run.usage or run.last_image.usage
         return _usage_fields(usage.after(run.origin.usage) if run.origin else usage)
-    if not (run and job_and_spec) or kind not in (HistoryKind.STARTED, HistoryKind.ENDED):
+    if not (run and job_and_spec):
+        return ""
+    # A job has only one E record, so the R record of a failed attempt says what that attempt used.
+    is_end = kind is HistoryKind.ENDED or (kind is HistoryKind.REQUEUED and run.was_retried)
+    if not is_end and kind is not HistoryKind.STARTED:
         return ""
     start_fields = _start_fields(run, *job_and_spec)
-    if kind is HistoryKind.STARTED or run.outcome is None:
-        return start_fields
-    return start_fields + _end_fields(run, run.outcome)
+    end = run.own_end if is_end else None
+    return start_fields + _end_fields(run, end) if end else start_fields
 
 
 def _start_fields(run: Run, job: Job, spec: JobSpec) -> str:
@@ -68,7 +74,7 @@ def _start_fields(run: Run, job: Job, spec: JobSpec) -> str:
 
 
 def _resource_fields(run: Run, spec: JobSpec) -> str:
-    resources = spec.resources_of(run.attempt)
+    resources = with_retry(spec.resources_of(run.attempt), run.retry)
     if run.walltime_s:
         # qalter can give one element a walltime of its own.
         resources = resources | {"walltime": format_duration(run.walltime_s)}

@@ -3,17 +3,26 @@
 Times are in seconds since the epoch, and the client formats them.
 """
 
+from itertools import chain
+
 from torsion.model.job import JobSpec, JobState, Staging
 from torsion.model.ranges import Ranges
 from torsion.model.run import Allocation, Run, Usage
 from torsion.pbs.escaping import one_line
 from torsion.pbs.output_paths import element_path
+from torsion.pbs.resources import with_retry
 from torsion.pbs.units import format_duration
 from torsion.rules.checkpoint import restart_from_image
-from torsion.rules.jobs import dependencies
+from torsion.rules.jobs import dependencies, element_dependencies
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
-from torsion.server.queries.job_view import JobView, hold_types, start_count, with_live_usage
+from torsion.server.queries.job_view import (
+    JobView,
+    hold_types,
+    retry_of,
+    start_count,
+    with_live_usage,
+)
 
 # A name and a value. An attribute whose value is None is left out.
 Attribute = tuple[str, object]
@@ -123,6 +132,8 @@ def output_paths(cluster: Cluster, spec: JobSpec, element: int | None) -> tuple[
     """Returns where the standard output and the standard error go, each as `HOST:PATH`."""
     if spec.interactive:
         return "/dev/tty", "/dev/tty"
+    if spec.collects_output:
+        element = None
     server_name = cluster.server.name
     return (
         f"{spec.output_host or server_name}:{one_line(element_path(spec.output_path, element))}",
@@ -204,7 +215,8 @@ def _checkpoint_attributes(cluster: Cluster, view: JobView, run: Run | None) -> 
 
 def _resource_list(view: JobView, spec: JobSpec, *, pro: bool) -> list[Attribute]:
     run = view.run
-    resources: dict[str, object] = dict(spec.resources_of(run.attempt) if run else spec.resources)
+    listed = spec.resources_of(run.attempt) if run else spec.resources
+    resources: dict[str, object] = dict(with_retry(listed, retry_of(view)))
     if run and view.element is not None and (run.walltime_s or "walltime" in resources):
         # qalter can give one element a walltime of its own.
         resources["walltime"] = format_duration(run.walltime_s)
@@ -216,9 +228,10 @@ def _resource_list(view: JobView, spec: JobSpec, *, pro: bool) -> list[Attribute
 def _depend(cluster: Cluster, view: JobView) -> str | None:
     """Returns the dependencies that the job waits for, and those of other jobs on it."""
     job = view.job
-    if not job.dependent and job.number not in cluster.dependencies:
+    if not (job.dependent or job.array or job.number in cluster.dependencies):
         return None
-    unmet = dependencies.describe(cluster, cluster.dependencies.unmet(job), job.expects)
+    awaited = chain(cluster.dependencies.unmet(job), element_dependencies.unmet(job, view.element))
+    unmet = dependencies.describe(cluster, awaited, job.expects)
     dependants = dependencies.describe_followers(cluster, job.number, view.element)
     return ",".join(filter(None, (unmet, dependants))) or None
 

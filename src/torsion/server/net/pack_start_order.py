@@ -56,6 +56,9 @@ class StartPacker:
         If the store raises an error, the packer is unchanged.
         """
         packed = replace(order)
+        sweep = engine.spec(order.run.number).sweep
+        if sweep and order.element is not None and order.rank == 0:
+            packed.row = engine.row(order.run.number, sweep, order.element)
         self._add_body(packed, engine)
         if self._node_can_unpack and len(order.allocations) > 1:
             packed.allocations = (order.allocations[order.rank],)
@@ -75,7 +78,7 @@ class StartPacker:
             return
         if is_for_sister:
             # A sister node needs no script, and gets nothing that may hold a secret.
-            order.body = JobBody(replace(spec, submit_args=""), b"", b"")
+            order.body = JobBody(replace(spec, submit_args="", arguments=(), sweep=None), b"", b"")
         else:
             order.body = engine.body(order.run.number)
         size_bytes = len(order.body.script) + len(order.body.variables)

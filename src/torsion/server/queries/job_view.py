@@ -4,11 +4,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torsion.model.job import Job, JobState, Outcome
+from torsion.model.job_array import DELETED_WHILE_WAITING
 from torsion.model.ranges import Ranges
-from torsion.model.resource_request import RequestGroup
+from torsion.model.resource_request import RequestGroup, RetryState
 from torsion.model.run import Run, RunPhase
 from torsion.rules.explain import pending_reason
-from torsion.rules.jobs import lifecycle
+from torsion.rules.jobs import element_dependencies, lifecycle
 from torsion.rules.runs import output_location
 from torsion.rules.state import Cluster
 from torsion.store.interface import ListedJob
@@ -50,7 +51,7 @@ def view_element(
     name = job_name(array_name, element)
     if job.array.is_waiting(element):
         throttled = first_throttled is not None and element >= first_throttled
-        if throttled or job.dependent or job.array.holds_on(element):
+        if throttled or job.dependent or job.array.is_held(element):
             state = JobState.HELD
         elif job.state is JobState.WAITING:
             state = JobState.WAITING
@@ -59,7 +60,10 @@ def view_element(
         return JobView(job, name, element, state, throttled=throttled)
     run = _unless_requeued(last_run) if last_run else None
     if run is None:
-        return JobView(job, name, element, JobState.COMPLETE, None, _outcome_without_run(job))
+        # No outcome is stored for an element that ended while it waited.
+        reason = job.array.cancellation_of(element) or DELETED_WHILE_WAITING
+        outcome = Outcome(job.modified_at, reason.exit_status, reason.comment)
+        return JobView(job, name, element, JobState.COMPLETE, None, outcome)
     if run.outcome:
         return JobView(job, name, element, JobState.COMPLETE, run, run.outcome)
     return JobView(job, name, element, lifecycle.state_in(run), run)
@@ -67,14 +71,6 @@ def view_element(
 
 def _unless_requeued(run: Run) -> Run | None:
     return run if run.outcome or run.phase <= RunPhase.STOPPING else None
-
-
-def _outcome_without_run(job: Job) -> Outcome:
-    """Makes up the outcome of an element that ended while it waited, for which none is stored."""
-    # If the array was ended as a whole before any start, its comment applies to each element.
-    if job.outcome and not job.starts and job.outcome.comment.startswith("Job "):
-        return Outcome(job.modified_at, None, job.outcome.comment)
-    return Outcome(job.modified_at, None, "deleted while it waited")
 
 
 def job_name(name: str, element: int | None) -> str:
@@ -99,6 +95,14 @@ def start_count(view: JobView) -> int:
     return view.job.array.earlier_starts.get(view.element, 0)
 
 
+def retry_of(view: JobView) -> RetryState | None:
+    """Returns the retry that the view's run is, or that its job or element waits for."""
+    if view.run:
+        return view.run.retry
+    is_whole_array = view.job.array is not None and view.element is None
+    return None if is_whole_array else view.job.retry_of(view.element)
+
+
 def holds_of(view: JobView) -> str:
     """Returns the letters of the holds. A whole array shows them only if no element is ready."""
     array = view.job.array
@@ -116,7 +120,8 @@ def holds_of(view: JobView) -> str:
 def hold_types(view: JobView) -> str:
     """Returns TORQUE's `Hold_Types`, where a dependency is `s` and an array's limit is `l`."""
     holds = holds_of(view)
-    if view.job.dependent and "s" not in holds:
+    is_held = view.state is JobState.HELD
+    if is_held and "s" not in holds and element_dependencies.is_dependent(view.job, view.element):
         holds = f"s{holds}"
     if holds:
         return holds

@@ -100,7 +100,8 @@ class ElementListing:
         )
         positions = [array.position(index) for index in started_indices]
         stop = positions[-1] + 1 if len(positions) == _WINDOW_RUNS else _BEYOND_ALL
-        for ranges in (chosen, array.every, array.waiting, *array.holds.values()):
+        cancelled = (cancellation.positions for cancellation in array.cancellations)
+        for ranges in (chosen, array.every, array.waiting, *array.holds.values(), *cancelled):
             stop = _limit_range_count(ranges, start, stop)
         window = Ranges.of([(start, stop)]) & chosen & array.every
         started = Ranges.of((position, position + 1) for position in positions) & window
@@ -119,7 +120,11 @@ class ElementListing:
             for group in groups:
                 divided += (group & divider, group - divider)
             groups = divided
-        groups.append(positions - waiting)
+        ended = positions - waiting
+        for cancellation in array.cancellations:
+            groups.append(ended & cancellation.positions)
+            ended -= cancellation.positions
+        groups.append(ended)
         return [group for group in groups if group]
 
     def _folded_views(self, started: Ranges, groups: list[Ranges]) -> list[tuple[JobView, int]]:

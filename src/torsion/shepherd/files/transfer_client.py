@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
+from torsion.pbs.ids import number_in
 from torsion.protocol.streams.brokered_connection import BrokeredConnection, RetryLater
 from torsion.shepherd.files import transfer_protocol, transfer_server
 from torsion.shepherd.files.output_destination import describe_displaced
@@ -63,7 +64,7 @@ class TransferSource(NamedTuple):
 
     @property
     def job_number(self) -> int:
-        return int(self.job_id.partition(".")[0].partition("[")[0])
+        return number_in(self.job_id)
 
 
 class OutputTransfer(NamedTuple):

@@ -23,7 +23,7 @@ from torsion.shepherd.monitor.conclusion import Conclusion
 from torsion.shepherd.monitor.usage_meter import UsageMeter
 from torsion.shepherd.progress import ENDING, RUNNING, SETTING_UP, SharedProgress
 from torsion.shepherd.records import Ending, OutputState, RunEnd, Usage
-from torsion.shepherd.run_end import STOPPED_BEFORE_BEGINNING, UNKILLABLE_NOTE, with_notes
+from torsion.shepherd.run_end import STOPPED_BEFORE_BEGINNING, with_notes
 from torsion.shepherd.run_order import LaunchSpec, RunOrder
 from torsion.system.clock import boot_clock
 
@@ -327,7 +327,7 @@ class RunMonitor:
         reason = self._reason_to_kill(executor)
         process_tree = takeover.kill_processes(executor, reason, self._pause)
         if not process_tree.empty:
-            conclusion.notes.append(UNKILLABLE_NOTE)
+            conclusion.notes.append(exit_status.UNKILLABLE_NOTE)
         if conclusion.end:
             end = with_notes(conclusion.end, f"its files may be incomplete: {trouble}")
             extra = NO_EXTRA_OUTPUT
