@@ -39,6 +39,11 @@ def final_variables(order: Start, spec: JobSpec, host: HostInfo) -> dict[bytes, 
     variables = job_variables.for_job(spec, order.queue, order.walltime_s, allocations, order.rank)
     variables[b"HOSTNAME"] = os.fsencode(host_name())
     variables[b"TORSION_HOME"] = os.fsencode(host.state_dir.path)
+    own = allocations[order.rank]
+    variables[b"TORSION_CPUS"] = b"%d" % len(own.slots)
+    if own.memory_bytes:
+        # It is rounded down, so that a program which takes this much stays within the limit.
+        variables[b"TORSION_MEMORY_MB"] = b"%d" % max(1, own.memory_bytes // 2**20)
     first_chunk = spec.resources.get("select", "").partition("+")[0]
     if ":ompthreads=" in f":{first_chunk}":
         # The job asked for this number, so a profile or -V must not replace it.
