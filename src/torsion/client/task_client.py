@@ -14,6 +14,8 @@ from torsion.state_directory import StateDirectory
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import AttachTarget, AttachToJobDict
 
+# ssh exits with this status when it loses its connection.
+EXIT_LOST = 255
 _CONNECT_TIMEOUT_S = 5.0
 _REPLY_TIMEOUT_S = 60.0
 _MIN_PAUSE_S = 0.02
@@ -26,16 +28,25 @@ class TaskClient:
     It reconnects whenever the connection is lost. A refusal by the server raises PbsError.
     """
 
-    def __init__(self, job: str, **fields: "Unpack[AttachTarget]") -> None:
+    def __init__(
+        self,
+        job: str,
+        *,
+        state_dir: StateDirectory | None = None,
+        token: bytes | None = None,
+        session_prefix: bytes = b"",
+        **fields: "Unpack[AttachTarget]",
+    ) -> None:
         self.stream = ResumableStream()
         self.request: AttachToJobDict = {
             "type": "reach",
             "job": job,
-            "session": os.urandom(16),
+            "session": session_prefix + os.urandom(16),
             **fields,
         }
         self.wait_reason = ""  # Why the last attempt to attach failed.
-        self._socket_path = StateDirectory.find().client_socket
+        self._socket_path = (state_dir or StateDirectory.find()).client_socket
+        self._token = token
         self._attempt: BrokeredConnection | None = None  # A request that awaits its answer.
         self._deadline = 0.0  # When that attempt times out or, without one, the next begins.
         self._pause_s = _MIN_PAUSE_S
@@ -77,7 +88,7 @@ class TaskClient:
         if self._attempt is None:
             if now >= self._deadline:
                 self._attempt = BrokeredConnection(
-                    self._socket_path, self.request, _CONNECT_TIMEOUT_S
+                    self._socket_path, self.request, _CONNECT_TIMEOUT_S, self._token
                 )
                 self._attempt.socket.setblocking(False)
                 self._deadline = now + _REPLY_TIMEOUT_S

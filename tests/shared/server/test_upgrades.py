@@ -188,6 +188,7 @@ def test_a_cluster_of_an_earlier_release_is_upgraded_in_place_under_running_jobs
     installations.upgrade(node)
     await_versions(__version__, __version__)
     assert alice.states(lasting, queued, held, spanning) == "RQHR"
+    assert f"was started by Torsion {release}" in alice.run("torsion", "attach", lasting).stderr
     assert outcome(alice.qsub("echo new")) == ("0", "1", "new\n", None)
     alice.open_gate()
     assert outcome(lasting) == ("7", "1", "before\nafter\n", None)

@@ -5,9 +5,9 @@ import pwd
 from contextlib import suppress
 from itertools import pairwise
 
-from torsion.client.task_client import write_out
+from torsion.client.task_client import EXIT_LOST, write_out
 from torsion.commands.common.command import Command
-from torsion.commands.pbs.task_launch import EXIT_LOST, Task, TaskLauncher, job_nodes
+from torsion.commands.pbs.task_launch import Task, TaskLauncher, job_nodes
 from torsion.pbs import hydra, open_mpi
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import is_number

@@ -2,17 +2,14 @@
 
 import os
 import signal
-import sys
-import termios
 import time
-import tty
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from torsion.client import task_client, x11
 from torsion.client.session import Session
 from torsion.client.task_client import TaskClient
 from torsion.commands.common.command import say
+from torsion.commands.common.terminal import CTRL_C, raw_terminal, terminal_size
 from torsion.pbs import errors
 from torsion.protocol.streams import resumable_stream
 from torsion.system.descriptors import signal_pipe
@@ -20,7 +17,6 @@ from torsion.system.descriptors import signal_pipe
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _STDIN = 0
 _STDOUT = 1
-_CTRL_C = b"\x03"
 _CTRL_D = b"\x04"
 _REPEAT_CTRL_D_S = 1.0
 _IDLE_TIMEOUT_S = 60
@@ -45,12 +41,12 @@ def attach_terminal(job_id: str, *, forwards_x11: bool = False) -> None:
     signals = signal_pipe()
     for number in (*_ENDING_SIGNALS, signal.SIGWINCH):
         signal.signal(number, lambda *_: None)
-    client = TaskClient(job_id, terminal=_terminal_size())
+    client = TaskClient(job_id, terminal=terminal_size())
     try:
         print(f"qsub: waiting for job {job_id} to start", flush=True)
         _await_start(client, signals)
         print(f"qsub: job {job_id} ready\n", flush=True)
-        with _raw_terminal():
+        with raw_terminal():
             _relay(client, signals, x11.DisplayTunnels(client.stream) if forwards_x11 else None)
     except errors.PbsError as error:
         # This code means that the job has ended, which the caller reports.
@@ -116,7 +112,7 @@ def _forward_input(client: TaskClient) -> bool:
     data = task_client.read_in(_STDIN)
     if data is None:
         return True
-    if not client.stream.connection and _CTRL_C in data:
+    if not client.stream.connection and CTRL_C in data:
         raise _UserLeft(signal.SIGINT)  # It is the only way out while the job cannot be reached.
     client.stream.send(resumable_stream.INPUT, data or b"\n")
     return bool(data)
@@ -126,28 +122,5 @@ def _handle_signals(client: TaskClient, signals: int) -> None:
     for number in os.read(signals, 4096):
         if number != signal.SIGWINCH:
             raise _UserLeft(number)
-        client.request["terminal"] = _terminal_size()
-        client.stream.send(resumable_stream.RESIZE, *_terminal_size())
-
-
-def _terminal_size() -> tuple[int, int]:
-    """Returns the rows and columns of the first standard stream that is a terminal."""
-    for descriptor in range(3):
-        with suppress(termios.error):
-            return termios.tcgetwinsize(descriptor)
-    return 24, 80
-
-
-@contextmanager
-def _raw_terminal() -> Iterator[None]:
-    """Within the block every key goes to the job, even Ctrl-C."""
-    if not sys.stdin.isatty():
-        yield
-        return
-    modes = termios.tcgetattr(_STDIN)
-    tty.setraw(_STDIN, termios.TCSADRAIN)
-    try:
-        yield
-    finally:
-        with suppress(termios.error):
-            termios.tcsetattr(_STDIN, termios.TCSADRAIN, modes)
+        client.request["terminal"] = terminal_size()
+        client.stream.send(resumable_stream.RESIZE, *terminal_size())

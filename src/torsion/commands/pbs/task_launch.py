@@ -8,15 +8,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torsion.client import task_client
-from torsion.client.task_client import TaskClient
+from torsion.client.task_client import EXIT_LOST, TaskClient
 from torsion.pbs.bounded_input import MEGABYTE, read_all
 from torsion.pbs.environment import split_variables
 from torsion.pbs.errors import PbsError
 from torsion.protocol.streams import resumable_stream
 from torsion.system.descriptors import signal_pipe
 
-# ssh exits with this status when it loses its connection.
-EXIT_LOST = 255
 _MAX_NODE_FILE_BYTES = 256 * MEGABYTE  # The file has a line for each slot.
 _FORWARDED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _STDIN = 0

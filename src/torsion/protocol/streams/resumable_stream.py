@@ -19,14 +19,20 @@ from torsion.protocol.streams.brokered_connection import BrokeredConnection
 # The kinds of message that a command sends to a task server.
 PROCESS_CONTEXT = "surroundings"
 START = "start"
+START_ATTACHED = "start attached"
 INPUT = "input"
 SIGNAL = "signal"
 RESIZE = "resize"
 # The kinds that a task server sends to a command.
 OUTPUT = "output"
 EXIT = "exit"
+JOB_ENDING = "job ending"
 # Both send this kind. See `tunnels`.
 TUNNEL = "tunnel"
+
+# The session id of a `torsion attach` starts with this, which tells the run what kind of task
+# server to fork. The daemons only pass the id on, so they may be of any release.
+ATTACH_SESSION_PREFIX = b"torsion attach "
 
 _WINDOW_BYTES = 512 * 1024
 

@@ -11,7 +11,6 @@ from torsion.pbs import exit_status
 from torsion.shepherd import messages
 from torsion.shepherd.channel import UpwardChannel
 from torsion.shepherd.checkpoint.worker import CheckpointFailure
-from torsion.shepherd.job import process_tree
 from torsion.shepherd.job.wait_loop import WaitLoop
 from torsion.shepherd.records import Image, Mechanism
 from torsion.shepherd.run_order import CheckpointMethod, RunOrder
@@ -91,9 +90,9 @@ class Quiescer:
         loop.wait_for_leader(loop.signals_from)
         while not self._script_is_over():
             # The check is made twice, because a shell blocks signals for a moment as it forks.
-            earlier_pids = {process.pid for process in _processes_handling(number)}
+            earlier_pids = {process.pid for process in _processes_handling(loop, number)}
             loop.wait_for_leader(boot_clock() + _POLL_S)
-            if earlier_pids & {process.pid for process in _processes_handling(number)}:
+            if earlier_pids & {process.pid for process in _processes_handling(loop, number)}:
                 return
             if boot_clock() > handler_due_at:
                 name = _signal_name(number)
@@ -163,9 +162,9 @@ class Quiescer:
 
     def _signal_and_await_exit(self) -> None:
         loop, method = self._loop, self._method
-        self._saving = _processes_handling(method.signal)
+        self._saving = _processes_handling(loop, method.signal)
         task_server_pids = loop.task_servers.pids()
-        for process in process_tree.members():
+        for process in loop.process_tree.own_members():
             if process.pid not in task_server_pids:
                 processes.send(process, method.signal)
         give_up_at = boot_clock() + method.limit_s
@@ -191,11 +190,11 @@ class Quiescer:
         return exit_status.from_exit_code(code)
 
 
-def _processes_handling(number: int) -> list[Process]:
+def _processes_handling(loop: WaitLoop, number: int) -> list[Process]:
     """Returns the job's own processes that catch or block the signal."""
     return [
         process
-        for process in process_tree.members()
+        for process in loop.process_tree.own_members()
         if not process.is_helper and not process.dead and _handles(process, number)
     ]
 

@@ -136,6 +136,7 @@ class JobLifecycle:
         """Ends the run when its script has exited, or when there is a reason to kill it."""
         run, loop = self._run, self._run.loop
         if not (loop.kill_reason or run.process_tree.empty or run.spec.interactive):
+            run.process_tree.end_attached()  # An attached process could be taken for a reader.
             output_readers.wait_for_readers(loop, run.spec.setup_limit_s)
         if not loop.kill_reason:
             loop.kill_reason = run.output.kill_reason_if_spool_filled()
@@ -175,6 +176,7 @@ class JobLifecycle:
             # This closes the terminal. Once nothing holds it open, its task server sends the last
             # bytes and exits.
             run.output.deliver()
+        process_tree.end_attached()
         process_tree.terminate(kill_delay_s, hang_up=run.spec.interactive)
         run.output.check_for_loss()
         if reason:  # A job that is killed runs until its last process is gone.
@@ -199,6 +201,7 @@ class JobLifecycle:
     def _task_defaults(self) -> TaskDefaults:
         run, spec = self._run, self._run.spec
         state_directory = StateDirectory(spec.state_directory)
+        script_is_running = run.script.began and run.process_tree.leader_status is None
         return TaskDefaults(
             socket_path=state_directory.client_socket,
             variables=spec.final_variables | run.order.variables | spec.named_variables,
@@ -206,4 +209,5 @@ class JobLifecycle:
             home_directory=run.account.home,
             limits=tightened((), spec.limits),
             niceness=spec.niceness,
+            job_context=run.script.job_context() if spec.rank or script_is_running else None,
         )

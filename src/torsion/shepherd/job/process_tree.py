@@ -18,6 +18,10 @@ UNKILLABLE_AFTER_S = 30.0
 _GROUP_DIES_WITHIN_S = 0.05
 # A process such as the `tee` of `exec > >(tee log)` finishes its work just after the script.
 _LEFTOVERS_FINISH_WITHIN_S = 0.2
+# After SIGHUP, an attached shell gets this long to save its history.
+_ATTACHED_EXIT_WITHIN_S = 0.1
+# An attach server then gets this long to tell its client that the job has ended.
+_ATTACH_SERVERS_EXIT_WITHIN_S = 0.3
 # These commands pass a signal on to their tasks, which would then get it twice.
 _SIGNAL_FORWARDERS = (b"pbsdsh", b"pbs_tmrsh")
 
@@ -39,6 +43,9 @@ class ProcessTree:
         self.largest_kb = 0  # Of the reaped processes.
         self.watched_pids: set[int] = set()
         self.ended_pids: set[int] = set()  # Those of `watched_pids` that have been reaped.
+        # The task servers of `torsion attach` that have not been reaped. What runs beneath them is
+        # "attached": it shares the job's limits, but is not the job's own work.
+        self.attach_server_pids: set[int] = set()
         self.leftover_count = 0  # How many processes had to be killed after the leader's own end.
 
     def set_leader(self, pid: int) -> None:
@@ -69,6 +76,7 @@ class ProcessTree:
                     return
                 self.cpu_s += usage.ru_utime + usage.ru_stime
                 self.largest_kb = max(self.largest_kb, usage.ru_maxrss)
+                self.attach_server_pids.discard(pid)
                 if pid in self.watched_pids:
                     self.ended_pids.add(pid)
                 if pid == self.leader and self.leader_status is None:
@@ -76,9 +84,20 @@ class ProcessTree:
         except ChildProcessError:
             self.empty = True
 
+    def own_members(self) -> list[processes.Process]:
+        """Like `members`, but without the attach servers and the attached processes."""
+        excluded_pids = set(self.attach_server_pids)
+        own = []
+        for process in members():
+            if process.pid in excluded_pids or process.parent in excluded_pids:
+                excluded_pids.add(process.pid)
+            else:
+                own.append(process)
+        return own
+
     def signal_job(self, number: int, spared_pids: list[int]) -> None:
         """Sends a signal once to each of the job's own processes, parents first."""
-        for process in members():
+        for process in self.own_members():
             if process.pid not in spared_pids and process.name not in _SIGNAL_FORWARDERS:
                 with suppress(OSError):
                     processes.send(process, number)
@@ -88,6 +107,21 @@ class ProcessTree:
         if self.leader and self.leader_status is None:
             with suppress(OSError):
                 os.kill(self.leader, number)
+
+    def end_attached(self) -> None:
+        """Ends all that `torsion attach` has started, without waiting for the job's kill delay."""
+        if not self.attach_server_pids:
+            return
+        self._signal_attach_servers(signal.SIGTERM, signal.SIGCONT)
+        self._signal_attached(signal.SIGHUP, signal.SIGCONT)
+        self._wait_for_attach_servers(_ATTACHED_EXIT_WITHIN_S)
+        # The servers die last, because their orphans would look like the script's.
+        give_up_at = boot_clock() + _ATTACH_SERVERS_EXIT_WITHIN_S
+        while self.attach_server_pids and boot_clock() < give_up_at:
+            self._signal_attached(signal.SIGKILL)
+            self._wait_for_attach_servers(_GROUP_DIES_WITHIN_S)
+        self._signal_attach_servers(signal.SIGKILL)
+        self._wait_for_attach_servers(_GROUP_DIES_WITHIN_S)
 
     def terminate(self, kill_delay_s: float, *, hang_up: bool = False) -> None:
         """Sends SIGTERM to all the processes, and SIGKILL after the delay.
@@ -138,7 +172,26 @@ class ProcessTree:
                     processes.send(process, number)
         return sum(not (process.is_helper or process.dead) for process in found)
 
+    def _signal_attach_servers(self, *numbers: signal.Signals) -> None:
+        # Their pids cannot be reused, because they have not been reaped.
+        for pid in self.attach_server_pids:
+            for number in numbers:
+                os.kill(pid, number)
+
+    def _signal_attached(self, *numbers: signal.Signals) -> None:
+        table = processes.ProcessTable(processes.all_processes())
+        for pid in self.attach_server_pids:
+            for process in table.descendants(pid):
+                for number in numbers:
+                    processes.send(process, number)
+
+    def _wait_for_attach_servers(self, seconds: float) -> None:
+        self._wait_until(lambda: not self.attach_server_pids, boot_clock() + seconds)
+
     def _wait_until_empty(self, give_up_at: float) -> None:
-        while not self.empty and (left_s := give_up_at - boot_clock()) > 0:
+        self._wait_until(lambda: self.empty, give_up_at)
+
+    def _wait_until(self, is_done: Callable[[], bool], give_up_at: float) -> None:
+        while not is_done() and (left_s := give_up_at - boot_clock()) > 0:
             self._pause(left_s)
             self.reap()

@@ -15,6 +15,7 @@ from torsion.shepherd.job.login_shell import LoginChanges
 from torsion.shepherd.job.wait_loop import WaitLoop
 from torsion.shepherd.records import Mechanism
 from torsion.shepherd.run_order import LaunchSpec, RunOrder
+from torsion.shepherd.tasks.task_server import JobContext
 from torsion.state_directory import StateDirectory
 from torsion.system.clock import boot_clock
 from torsion.system.files import remove_file
@@ -73,6 +74,7 @@ class Script:
         # `-S /usr/bin/python3` names an interpreter, which has no profile to read.
         is_real_shell = os.path.basename(shell) in login_shell.SHELLS
         self._login_shell = shell if is_real_shell else account.shell
+        self._login_changes: LoginChanges | None = None  # Set when the script is started here.
         self.began = False
         self.login_s = 0.0
 
@@ -95,6 +97,16 @@ class Script:
         """Follows a script that CRIU has restored."""
         self.began = True
         self._loop.follow(pid, is_script=True)
+
+    def job_context(self) -> JobContext:
+        """Returns what the script got. A sister or a restored run has no login's changes."""
+        spec, changes = self._spec, self._login_changes or login_shell.NO_CHANGES
+        if self._login_changes is None:
+            self._variables[b"PWD"] = spec.start_dir or self._account.home
+            self._apply_to_variables(changes)
+        umask = spec.umask if changes.umask is None else changes.umask
+        limits = tightened(changes.limits, spec.limits)
+        return JobContext(self._variables, umask, limits, self._login_shell)
 
     def _enter_start_directory(self) -> bytes:
         directory = self._spec.start_dir or self._variables[b"HOME"]
@@ -152,6 +164,7 @@ class Script:
         spec = self._spec
         arguments = self._command_line()  # Before the login's changes, which may include SHELL.
         self._apply_to_variables(changes)
+        self._login_changes = changes
         output, error = self._output.output.descriptor, self._output.error.descriptor
         terminal_or_null = output if spec.interactive else 0
         if changes.umask is not None:

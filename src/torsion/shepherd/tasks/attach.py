@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from torsion.protocol.streams.resumable_stream import ATTACH_SESSION_PREFIX
 from torsion.shepherd.job.process_tree import ProcessTree
 from torsion.shepherd.messages import AttachRequest
+from torsion.shepherd.tasks.attach_server import AttachServer
 from torsion.shepherd.tasks.task_server import TaskDefaults, TaskServer, set_terminal_size
 from torsion.shepherd.tasks.x11 import Display
 from torsion.system import processes
@@ -43,7 +45,10 @@ class TaskServers:
         if request.session not in self._by_session:
             if request.terminal and self.terminal is None:
                 return  # The job has no terminal, or another session has it.
-            self._start(request, defaults())
+            task_defaults = defaults()
+            if _is_from_torsion_attach(request) and task_defaults.job_context is None:
+                return  # The server repeats the request, so it is served once the login is over.
+            self._start(request, task_defaults)
         os.write(self._by_session[request.session].ticket_pipe, request.ticket)
 
     def close(self) -> None:
@@ -73,7 +78,7 @@ class TaskServers:
         try:
             pid = os.fork()
             if pid == 0:
-                _run_task_server(defaults, reading, terminal, display)
+                _run_task_server(request, defaults, reading, terminal, display)
         except OSError:
             os.close(writing)
             raise
@@ -81,6 +86,8 @@ class TaskServers:
             os.close(reading)
         self._by_session[request.session] = _ForkedServer(pid, writing)
         self._process_tree.watch(pid)
+        if _is_from_torsion_attach(request):
+            self._process_tree.attach_server_pids.add(pid)
         if terminal is not None:
             os.close(terminal)
             self.terminal = None
@@ -90,8 +97,16 @@ class TaskServers:
             self.display = None
 
 
+def _is_from_torsion_attach(request: AttachRequest) -> bool:
+    return request.session.startswith(ATTACH_SESSION_PREFIX) and not request.terminal
+
+
 def _run_task_server(
-    defaults: TaskDefaults, ticket_pipe: int, terminal: int | None, display: Display | None
+    request: AttachRequest,
+    defaults: TaskDefaults,
+    ticket_pipe: int,
+    terminal: int | None,
+    display: Display | None,
 ) -> NoReturn:
     try:
         kept = [ticket_pipe]
@@ -101,7 +116,10 @@ def _run_task_server(
             kept.append(display.listener)
         close_all_but(*kept)
         processes.set_name(processes.TASK_SERVER_NAME)
-        TaskServer(defaults, ticket_pipe, terminal, display).serve()
+        if _is_from_torsion_attach(request):
+            AttachServer(defaults, ticket_pipe).serve()
+        else:
+            TaskServer(defaults, ticket_pipe, terminal, display).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

@@ -32,8 +32,18 @@ _CONNECT_WITHIN_S = 10.0
 # tasks are still running waits for its client for ever.
 _ABANDONED_AFTER_S = 900.0
 _FLUSH_WITHIN_S = 1.5
-_STDOUT, _STDERR = 1, 2
+_TERMINAL_HOLDS_BYTES = 256 * 1024  # This is more than any kernel's pseudo-terminal holds.
+STDOUT, STDERR = 1, 2
 _TERMINAL_TASK = 0  # The task number under which the terminal's output is sent.
+
+
+class JobContext(NamedTuple):
+    """What a job's script starts with, and so what `torsion attach` gives to its process."""
+
+    variables: dict[bytes, bytes]  # PWD is the directory in which the script starts.
+    umask: int
+    limits: tuple[Limit, ...]
+    shell: bytes
 
 
 class TaskDefaults(NamedTuple):
@@ -45,6 +55,7 @@ class TaskDefaults(NamedTuple):
     home_directory: bytes
     limits: tuple[Limit, ...]
     niceness: int
+    job_context: JobContext | None  # None before the script has started, and after it has exited.
 
 
 def set_terminal_size(terminal: int, rows: int, columns: int) -> None:
@@ -83,7 +94,7 @@ class TaskServer:
         self._last_connected_at = boot_clock()
         if terminal is not None:
             os.set_blocking(terminal, False)
-            self._outputs[terminal] = (_TERMINAL_TASK, _STDOUT)
+            self._outputs[terminal] = (_TERMINAL_TASK, STDOUT)
         self._job_is_ending = False
         signal.signal(signal.SIGTERM, self._note_job_is_ending)
 
@@ -108,9 +119,7 @@ class TaskServer:
 
     def _is_finished(self) -> bool:
         now, stream = boot_clock(), self._stream
-        if stream.connection:
-            self._last_connected_at = now
-        is_abandoned = stream.peer_gone or now - self._last_connected_at > _ABANDONED_AFTER_S
+        is_abandoned = self._client_has_left()
         if self._terminal is not None:
             is_over = not self._outputs
         else:
@@ -122,6 +131,12 @@ class TaskServer:
         if self._exit_by is None:
             self._exit_by = now + _FLUSH_WITHIN_S
         return is_abandoned or stream.drained or now > self._exit_by
+
+    def _client_has_left(self) -> bool:
+        now = boot_clock()
+        if self._stream.connection:
+            self._last_connected_at = now
+        return self._stream.peer_gone or now - self._last_connected_at > _ABANDONED_AFTER_S
 
     def _must_hold_output(self) -> bool:
         return self._stream.congested and not self._stream.peer_gone
@@ -168,9 +183,12 @@ class TaskServer:
         for kind, *fields in self._stream.exchange(acknowledge=wants_input):
             self._handle_message(kind, fields)
         if self._stream.peer_gone and not was_gone:
-            self._signal_tasks(signal.SIGHUP)
-            self._pending_input.clear()
-            self._input_ended = True
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._signal_tasks(signal.SIGHUP)
+        self._pending_input.clear()
+        self._input_ended = True
 
     def _forward_output(self, descriptor: int) -> int:
         """Sends the client what one read brings, and returns how many bytes that was."""
@@ -196,16 +214,21 @@ class TaskServer:
             pid, wait_status = os.waitpid(-1, os.WNOHANG)
             if not pid:
                 return
-            task = self._tasks.pop(pid)
-            for descriptor, (writing_task, _) in list(self._outputs.items()):
-                if writing_task == task:
-                    self._drain_pipe(descriptor)
-            status = exit_status.from_exit_code(os.waitstatus_to_exitcode(wait_status))
-            self._stream.send(resumable_stream.EXIT, task, status)
+            self._report_exit(self._tasks.pop(pid), wait_status)
 
-    def _drain_pipe(self, descriptor: int) -> None:
-        """Forwards all that an ended task wrote, which is no more than its pipe can hold."""
-        left_bytes = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
+    def _report_exit(self, task: int, wait_status: int) -> None:
+        for descriptor, (writing_task, _) in list(self._outputs.items()):
+            if writing_task == task:
+                self._drain(descriptor)
+        status = exit_status.from_exit_code(os.waitstatus_to_exitcode(wait_status))
+        self._stream.send(resumable_stream.EXIT, task, status)
+
+    def _drain(self, descriptor: int) -> None:
+        """Forwards all that an ended task wrote, which is no more than its output can hold."""
+        if os.isatty(descriptor):
+            left_bytes = _TERMINAL_HOLDS_BYTES
+        else:
+            left_bytes = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
         while left_bytes > 0 and (size := self._forward_output(descriptor)):
             left_bytes -= size
 
@@ -258,7 +281,10 @@ class TaskServer:
         path_entries.append(defaults.commands_directory)
         self._variables[b"PATH"] = b":".join(dict.fromkeys(path_entries))
         os.umask(umask)
-        for candidate in (directory, defaults.home_directory, b"/"):
+        self._enter_directory(directory)
+
+    def _enter_directory(self, directory: bytes) -> None:
+        for candidate in (directory, self._defaults.home_directory, b"/"):
             with suppress(OSError):
                 os.chdir(candidate)
                 self._variables[b"PWD"] = candidate
@@ -267,30 +293,45 @@ class TaskServer:
     def _start_task(
         self, task: int, arguments: list[bytes], variables: dict[bytes, bytes], gets_input: bool
     ) -> None:
+        try:
+            process = self._process_spec(arguments, variables, self._defaults.limits)
+            self._launch_on_pipes(task, process, gets_input)
+        except OSError as error:
+            error_text = f"PBS: {one_line(arguments[0])}: {error.strerror}\n"
+            self._report_failure(task, error_text, exit_status.NO_SHELL)
+
+    def _report_failure(self, task: int, error_text: str, status: int) -> None:
+        self._stream.send(resumable_stream.OUTPUT, task, STDERR, error_text.encode())
+        self._stream.send(resumable_stream.EXIT, task, status)
+
+    def _process_spec(
+        self, arguments: list[bytes], variables: dict[bytes, bytes], limits: tuple[Limit, ...]
+    ) -> ProcessSpec:
+        """Returns how to start a task, apart from its streams. Raises OSError if it cannot be."""
+        if self._job_is_ending:
+            raise OSError(errno.ESRCH, "the job is ending")
+        return ProcessSpec(
+            self._find_program(arguments[0]),
+            arguments,
+            self._variables | variables,
+            (0, 1, 2),
+            limits,
+            niceness=self._defaults.niceness,
+        )
+
+    def _launch_on_pipes(self, task: int, process: ProcessSpec, gets_input: bool) -> None:
         pipes: list[tuple[int, int]] = []  # For its output, its error, and perhaps its input.
         try:
-            if self._job_is_ending:
-                raise OSError(errno.ESRCH, "the job is ending")
             for _ in range(3 if gets_input else 2):
                 pipes.append(os.pipe())
-            process = ProcessSpec(
-                self._find_program(arguments[0]),
-                arguments,
-                self._variables | variables,
-                (pipes[2][0] if gets_input else 0, pipes[0][1], pipes[1][1]),
-                self._defaults.limits,
-                niceness=self._defaults.niceness,
-            )
-            self._tasks[launch(process)] = task
-        except OSError as error:
+            streams = (pipes[2][0] if gets_input else 0, pipes[0][1], pipes[1][1])
+            self._tasks[launch(process._replace(streams=streams))] = task
+        except OSError:
             for reading, writing in pipes:
                 os.close(reading)
                 os.close(writing)
-            error_text = f"PBS: {one_line(arguments[0])}: {error.strerror}\n"
-            self._stream.send(resumable_stream.OUTPUT, task, _STDERR, error_text.encode())
-            self._stream.send(resumable_stream.EXIT, task, exit_status.NO_SHELL)
-            return
-        for stream_number, (reading, writing) in ((_STDOUT, pipes[0]), (_STDERR, pipes[1])):
+            raise
+        for stream_number, (reading, writing) in ((STDOUT, pipes[0]), (STDERR, pipes[1])):
             os.close(writing)
             os.set_blocking(reading, False)
             self._outputs[reading] = (task, stream_number)
