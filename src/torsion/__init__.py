@@ -9,12 +9,13 @@ _EXPORTS = {
     "torsion.client.submit.api_batches": ("SubmitError", "SubmitWarning"),
     "torsion.client.session": ("Unreachable",),
     "torsion.pbs.errors": ("PbsError",),
-    "torsion.protocol.api_types": ("Event", "Job"),
+    "torsion.protocol.api_types": ("Event", "Job", "JobDetails"),
 }
 __all__ = [
     "Client",
     "Event",
     "Job",
+    "JobDetails",
     "JobRequest",
     "PbsError",
     "SubmitError",
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from torsion.client.submit.api_batches import SubmitError, SubmitWarning
     from torsion.client.submit.api_request import JobRequest
     from torsion.pbs.errors import PbsError
-    from torsion.protocol.api_types import Event, Job
+    from torsion.protocol.api_types import Event, Job, JobDetails
 else:
 
     def __getattr__(name: str) -> object:

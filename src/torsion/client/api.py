@@ -2,21 +2,42 @@
 
 import os
 import secrets
+import shlex
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import sha256
 from itertools import chain, groupby, islice
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast
 
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client.api_session import ApiSession
+from torsion.client import job_names, resource_use
+from torsion.client.api_session import ApiSession, pages
+from torsion.client.array_failures import group_failures
+from torsion.client.array_results import (
+    ArrayFiles,
+    ArrayOutput,
+    ArrayResults,
+    ElementOutput,
+    Letter,
+    with_prefixes,
+)
+from torsion.client.attach import CommandResult, run_in_job
 from torsion.client.job_output import OutputReader, unreachable_error
-from torsion.client.submit.api_batches import BatchSubmission, SubmitError, SubmitResult
+from torsion.client.rerun import RerunFields, Rerunner, RerunRequest
+from torsion.client.resource_use import FinishedRun
+from torsion.client.submit.api_batches import (
+    BatchSubmission,
+    SubmitError,
+    SubmitResult,
+    issue_warnings,
+)
 from torsion.client.submit.api_request import JobFields, JobRequest
+from torsion.client.submit.change_filter import fetch_script
+from torsion.client.submit.command_request import CommandFields, CommandRequest, PreparedCommand
 from torsion.client.submit.submit_message import filter_of_this_host
 from torsion.client.submit.user_context import ProgramContext, TokenContext, UserContext
 from torsion.pbs import errors
@@ -25,7 +46,7 @@ from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import split_range
 from torsion.protocol import api_types
 from torsion.protocol.addresses import token_name
-from torsion.protocol.api_types import Event, Job, State
+from torsion.protocol.api_types import Accepted, Event, Job, State
 from torsion.state_directory import StateDirectory
 
 if TYPE_CHECKING:
@@ -77,7 +98,7 @@ class Client:
         (outcome,) = self.try_to_submit([JobRequest(script, **fields)], key=key)
         if isinstance(outcome.result, PbsError):
             raise outcome.result
-        outcome.warn()
+        issue_warnings(outcome.warnings)
         return outcome.result
 
     def submit_many(self, jobs: Iterable[JobRequest], *, key: str | None = None) -> list[str]:
@@ -87,7 +108,7 @@ class Client:
         """
         outcomes = self.try_to_submit(jobs, key=key)
         for outcome in outcomes:
-            outcome.warn()
+            issue_warnings(outcome.warnings)
         ids = [outcome.result for outcome in outcomes if isinstance(outcome.result, str)]
         if len(ids) < len(outcomes):
             raise SubmitError([outcome.result for outcome in outcomes])
@@ -108,9 +129,69 @@ class Client:
             raise
         return batches.results
 
+    def run(
+        self, command: Sequence[str], *, key: str | None = None, **fields: Unpack[CommandFields]
+    ) -> str:
+        """Submits a command or a sweep, as `torsion run` does, and returns its id.
+
+        The fields are those of `CommandRequest`, and `key` is as for `submit`.
+        """
+        request = CommandRequest(cast(list[str], command), **cast(dict[str, Any], fields))
+        accepted = self.submit_command(PreparedCommand(request), key=key)
+        issue_warnings(accepted.warnings)
+        return accepted.id
+
+    def submit_command(self, command: PreparedCommand, *, key: str | None = None) -> Accepted:
+        """Like `run`, but also returns the warnings, and how many rows were skipped."""
+        submit_filter = filter_of_this_host(self._state_dir)
+        return command.submit(self._ask, self._user_context(), submit_filter, key)
+
+    def skipped_rows(self, command: PreparedCommand) -> list[range]:
+        """Returns the indices that `resume` would leave out of a sweep. It submits nothing."""
+        return [range(*span) for span in command.skipped_rows(self._ask, self._user_context())]
+
+    def rerun(self, job_id: str, **fields: Unpack[RerunFields]) -> str:
+        """Makes a new job from one of yours, as `torsion rerun` does, and returns its id.
+
+        The fields are those of `RerunRequest`.
+        """
+        accepted = self.resubmit(job_id, RerunRequest(**cast(dict[str, Any], fields)))
+        issue_warnings(accepted.warnings)
+        return accepted.id
+
+    def resubmit(self, job_id: str, request: RerunRequest) -> Accepted:
+        """Like `rerun`, but also returns the warnings, and the ids of the dependants."""
+        submit_filter = filter_of_this_host(self._state_dir)
+        rerunner = Rerunner(self._ask, self._describe, self._user_context(), submit_filter)
+        return rerunner.rerun(self.resolve(job_id), request)
+
+    def resolve(self, job: str) -> str:
+        """Returns the id of your newest job that has this name, or for `last` of your newest job.
+
+        An id is returned as it is. The methods that ask about one job call this themselves.
+        """
+        return job_names.resolve(self, job)
+
     def job(self, job_id: str) -> Job:
         """Returns a job, a whole array (`7[]`) or an element (`7[3]`), even long after its end."""
-        return next(self._list_jobs(target=_checked_id(job_id)))
+        return next(self._list_jobs(target=self._one_id(job_id)))
+
+    def show(self, job_id: str, *, use: bool = True) -> api_types.JobDetails:
+        """Returns a job's request, related jobs and use of resources, as `torsion show` does.
+
+        Without `use`, it leaves out the use and the suggestion, which take long for a huge array.
+        """
+        details = self._describe(self._one_id(job_id))
+        if not use:
+            return details
+        measured, suggestion = resource_use.assess(details, self._finished_runs(details.job))
+        return replace(details, use=measured, suggestion=suggestion)
+
+    def script(self, job_id: str) -> bytes:
+        """Returns the script of one of your jobs. For a command, that is its command line."""
+        details = self._describe(self._one_id(job_id))
+        script = fetch_script(self._ask, details.job.id)
+        return f"{shlex.join(details.arguments)}\n".encode() if details.is_command else script
 
     def jobs(
         self, *, user: str | None = None, queue: str = "", states: Iterable[State] = ()
@@ -122,7 +203,7 @@ class Client:
 
     def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
         """Yields an array's elements in order, from the index `first`."""
-        found = self._list_jobs(target=_checked_id(array_id), elements=True, resume=(0, first))
+        found = self._list_jobs(target=self._one_id(array_id), elements=True, resume=(0, first))
         # The first page is fetched now, so that an unknown id is refused at once.
         return chain(list(islice(found, 1)), found)
 
@@ -170,11 +251,14 @@ class Client:
         nodes: Sequence[str] = (),
         first: tuple[int, int] = (0, 0),
         fold: bool = False,
+        job_id: str = "",
+        failed: bool = False,
     ) -> Iterator[Job]:
         """Yields the jobs and elements that ended between `since` and `until`.
 
         They are sorted by number and index, and start at the pair `first`. `name` is a shell
-        pattern. `nodes` selects the jobs that ran on at least one of those nodes.
+        pattern. `nodes` selects the jobs that ran on at least one of those nodes. `job_id` selects
+        one job, or some of an array's elements, and `failed` those that did not succeed.
 
         With `fold`, the elements of a huge array that were deleted while they waited come as one
         `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
@@ -184,7 +268,7 @@ class Client:
             groups=_as_list(groups),
             accounts=_as_list(accounts),
             nodes=_as_list(nodes),
-            target=_as_queue(queue),
+            target=self.resolve(job_id) if job_id else _as_queue(queue),
             name=name,
             resume=first,
             history=True,
@@ -192,14 +276,21 @@ class Client:
             ended_after=max(1.0, since),
             ended_before=float(until),
             fold=fold,
+            failed_only=failed,
+        )
+        jobs = (
+            job
+            for job in jobs
+            if not (failed and job.succeeded) and queue.partition("@")[0] in ("", job.queue)
         )
         return _join_folded_rows(jobs) if fold else jobs
 
     def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
         give_up_at = _deadline(timeout_s)
+        job_id = self._one_id(job_id)
         while give_up_at - time.monotonic() > _MAX_SERVER_WAIT_S:
-            if self._ask({"type": "wait", "job": _checked_id(job_id)})["complete"]:
+            if self._ask({"type": "wait", "job": job_id})["complete"]:
                 break
         while (job := self.job(job_id)).state != "complete":
             if (left_s := give_up_at - time.monotonic()) <= 0:
@@ -241,16 +332,89 @@ class Client:
     def delete(self, *job_ids: str) -> None:
         self._change({"type": "delete", "jobs": job_ids})
 
-    def why(self, job_id: str) -> api_types.Explanation:
-        """Explains the job's state, as `torsion why` does."""
-        (line,) = self._ask({"type": "explain", "job": job_id})["lines"]
-        return json.decode(line, type=api_types.Explanation)
+    def why(self, job_id: str, *, failures: bool = True) -> api_types.Explanation:
+        """Explains the job's state, as `torsion why` does.
+
+        Unless `failures` is false, it also groups an array's failed elements by cause.
+        """
+        (line,) = self._ask({"type": "explain", "job": self.resolve(job_id)})["lines"]
+        explanation = json.decode(line, type=api_types.Explanation)
+        if failures and explanation.has_failed_elements:
+            return replace(explanation, failures=self._failures(explanation.job_id))
+        return explanation
 
     def output(
-        self, job_id: str, stream: Stream = "output", *, follow: bool = False
+        self,
+        job_id: str,
+        stream: Stream = "output",
+        *,
+        follow: bool = False,
+        failed: bool = False,
+        prefix: bool = False,
     ) -> Iterator[bytes]:
-        """Yields your job's output from whichever host has it. `follow` goes on until it ends."""
-        return self._reader(stream).read_all(lambda: self._job_with_output(job_id), follow=follow)
+        """Yields your job's output from whichever host has it. `follow` goes on until it ends.
+
+        An array's output is that of its elements, in order. `failed` leaves out what has not
+        failed, and `prefix` starts each line with its element's index.
+        """
+        job_id = self.resolve(job_id)
+        job = self.job(split_range(job_id)[0])
+        if job.elements or (prefix and "[" in job.id):
+            pieces = self.element_output(job_id, stream, follow=follow, failed=failed)
+            return with_prefixes(pieces) if prefix else (piece.data for piece in pieces)
+        if prefix:
+            raise errors.UsageError(
+                f"{job.id} is no array, so its lines have no index to start with"
+            )
+        if failed:
+            job = self.wait(job.id) if follow else job
+            if job.state != "complete" or job.succeeded:
+                return iter(())
+        return self._reader(stream).read_all(lambda: self.job(job.id), follow=follow)
+
+    def element_output(
+        self,
+        array_id: str,
+        stream: Stream = "output",
+        *,
+        follow: bool = False,
+        failed: bool = False,
+        first: int = 0,
+    ) -> Iterator[ElementOutput]:
+        """Like `output` for an array, but yields each piece with its index, from `first` on."""
+
+        def read_alone(element_id: str, follow: bool) -> Iterator[bytes]:
+            return self._reader(stream).read_all(lambda: self.job(element_id), follow=follow)
+
+        def has_ended_within(element_id: str, timeout_s: float | None) -> bool:
+            with suppress(TimeoutError):
+                return bool(self.wait(element_id, timeout_s))
+            return False
+
+        results = ArrayResults(self._ask, self.resolve(array_id))
+        output = ArrayOutput(results, self._files(results, stream), read_alone, has_ended_within)
+        return output.read(first, failed_only=failed, follow=follow)
+
+    def attach(
+        self,
+        job_id: str,
+        command: Sequence[str],
+        *,
+        node: str = "",
+        input: bytes = b"",
+        timeout_s: float | None = None,
+    ) -> CommandResult:
+        """Runs a program inside your own running job, and returns its exit status and output."""
+        return run_in_job(
+            self,
+            self._state_dir,
+            self._token,
+            job_id,
+            command,
+            node=node,
+            input=input,
+            timeout_s=timeout_s,
+        )
 
     def read(self, job_id: str, stream: Stream = "output", offset: int = 0) -> tuple[bytes, int]:
         """Returns up to 256 kB of the output, and its whole size."""
@@ -339,12 +503,44 @@ class Client:
 
     def _list_jobs(self, **fields: "Unpack[request_dicts.ListJobsFields]") -> Iterator[Job]:
         request: request_dicts.ListJobsDict = {"type": "listjobs", "layout": "facts", **fields}
-        while True:
-            page = self._ask(request)
+        for page in pages(self._ask, request):
             yield from (json.decode(row, type=Job) for row in page["rows"])
-            if page["resume"] is None:
-                return
-            request["resume"] = page["resume"]
+
+    def _one_id(self, job: str) -> str:
+        """Resolves a name, and refuses a range of elements."""
+        job_id = self.resolve(job)
+        if split_range(job_id)[1]:
+            raise errors.refusal(errors.BAD_JOB_ID, f"{one_line(job[:200])} is a range")
+        return job_id
+
+    def _describe(self, job_id: str) -> api_types.JobDetails:
+        (line,) = self._ask({"type": "describejob", "job": job_id})["lines"]
+        return json.decode(line, type=api_types.JobDetails)
+
+    def _finished_runs(self, job: Job) -> Iterator[FinishedRun]:
+        if job.elements is None:
+            if job.started_at and job.exit_status is not None:
+                yield FinishedRun(job.exit_status, job.walltime_s, job.cpu_s, job.peak_memory_bytes)
+            return
+        for result in chain.from_iterable(ArrayResults(self._ask, job.id).pages()):
+            if result.exit_status is not None:
+                usage = result.usage
+                yield FinishedRun(
+                    result.exit_status, usage.walltime_s, usage.cpu_s, usage.memory_kb << 10
+                )
+
+    def _failures(self, array_id: str) -> list[api_types.FailureGroup]:
+        details = self._describe(array_id)
+        results = ArrayResults(self._ask, array_id)
+        is_own = details.job.user == self.identity().user
+        errors_of_own = self._files(results, "error") if is_own else None
+        groups = group_failures(
+            results, errors_of_own, lambda index: self.job(results.element_id(index)).row
+        )
+        return groups + details.cancelled
+
+    def _files(self, results: ArrayResults, stream: Stream) -> ArrayFiles:
+        return ArrayFiles(results, self._state_dir.client_socket, self._token, _letter_of(stream))
 
     def _fetch_info(
         self, topic: "request_dicts.ClusterTopic", row: type[Row], resume: int = 0
@@ -391,9 +587,13 @@ class Client:
         return job
 
     def _reader(self, stream: Stream) -> OutputReader:
-        if stream not in ("output", "error"):
-            raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
-        return OutputReader(self._state_dir, self._token, stream[0])
+        return OutputReader(self._state_dir, self._token, _letter_of(stream))
+
+
+def _letter_of(stream: Stream) -> Letter:
+    if stream not in ("output", "error"):
+        raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
+    return "o" if stream == "output" else "e"
 
 
 def _join_folded_rows(jobs: Iterable[Job]) -> Iterator[Job]:
@@ -416,15 +616,6 @@ def _as_list(names: Iterable[str]) -> list[str]:
 
 def _deadline(timeout_s: float | None) -> float:
     return time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-
-
-def _checked_id(job_id: str) -> str:
-    """Returns the id if it names one job, since a listing would take other text for a queue."""
-    if not job_id[:1].isdigit():
-        raise errors.refusal(errors.BAD_JOB_ID, one_line(job_id[:200]))
-    if split_range(job_id)[1]:
-        raise errors.refusal(errors.BAD_JOB_ID, f"{one_line(job_id[:200])} is a range")
-    return job_id
 
 
 def _as_queue(name: str) -> str:

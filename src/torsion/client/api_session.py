@@ -1,8 +1,8 @@
 """The Python API's connection to the server."""
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import msgpack
 
@@ -12,7 +12,23 @@ from torsion.protocol.framing import OLDEST_PROTOCOL, frame
 from torsion.state_directory import StateDirectory
 
 if TYPE_CHECKING:
-    from torsion.protocol.request_dicts import RequestDict
+    from torsion.protocol.request_dicts import PagedRequestDict, RequestDict
+
+
+class Ask(Protocol):
+    """Sends a request, and returns the server's reply. A refusal raises PbsError."""
+
+    def __call__(self, request: "RequestDict", request_id: bytes = b"", /) -> Any: ...
+
+
+def pages(ask: Ask, request: "PagedRequestDict") -> Iterator[Any]:
+    """Yields the replies to a request whose answer comes in pages."""
+    while True:
+        page = ask(request)
+        yield page
+        if page["resume"] is None:
+            return
+        request["resume"] = page["resume"]
 
 
 class ApiSession(Session):

@@ -210,7 +210,7 @@ class JobArray(Struct, array_like=True):
             self.unheld = self.ready() | self._without_held(self.waiting_among(positions))
 
     def fresh(self) -> Ranges:
-        """Returns the ready elements that start from their beginning, with the job's own request."""
+        """Returns the ready elements that have no image, and no request of their own."""
         if self.saved or self.raised:
             return self.ready() - self.saved - self.raised
         return self.ready()

@@ -4,16 +4,20 @@ Element 1 gets the first row. The table is stored in blocks, apart from the job,
 only the few blocks whose elements are starting. A rerun shares the table of its original.
 """
 
+import re
+from itertools import chain, count
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-# An argument is made of parts. A part is text, or the position of the column whose value goes there.
+# An argument's parts. Each is text, or the position of the column whose value goes there.
 Argument = tuple[bytes | int, ...]
 INDEX_PART = -1  # This part stands for the element's index.
 
 NO_JOB = -1  # The `number` of the claim that an upload has, until a job takes its place.
 FOR_EVER = 1e18
+
+_VARIABLE = b"TORSION_VALUE"
 
 
 class Sweep(Struct, frozen=True):
@@ -49,6 +53,16 @@ class TableClaim(NamedTuple):
     needed_until: float
     # It is the same for all of a user's sweeps that have the same command and directory.
     fingerprint: bytes = b""
+
+
+def variable_names(columns: tuple[str, ...]) -> list[bytes]:
+    """Returns the name of each column's variable. Columns whose names look alike get numbers."""
+    names: dict[bytes, None] = {}
+    for column in columns:
+        stem = _VARIABLE + b"_" + re.sub(rb"\W", b"_", column.encode()) if column else _VARIABLE
+        candidates = chain([stem], (b"%s_%d" % (stem, number) for number in count(2)))
+        names[next(name for name in candidates if name not in names)] = None
+    return list(names)
 
 
 def split_rows(values: bytes, column_count: int) -> list[tuple[bytes, ...]]:

@@ -33,6 +33,12 @@ def listed(names: list[str], max_shown: int = 3) -> str:
     return ", ".join(names[:max_shown]) + more
 
 
+def describe_row(row: dict[str, str], max_length: int = 200) -> str:
+    """Returns a sweep's row as one line, such as `sample=a17 rate=0.1`."""
+    text = one_line(" ".join(f"{name}={value}" if name else value for name, value in row.items()))
+    return text if len(text) <= max_length else f"{text[:max_length]}..."
+
+
 def describe_error(error: OSError) -> str:
     """Returns the error's cause, after the name of its file if it has one."""
     cause = error.strerror or str(error) or "timed out"

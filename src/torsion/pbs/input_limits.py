@@ -10,6 +10,7 @@ DEPENDENCIES = 10_000
 ALTERNATIVES = 100  # The dependencies that `?` joins.
 FOLLOWED_ARRAYS = 100  # The `aftercorr` dependencies of one array.
 SWEEP_COLUMNS = 1000
+ROW_BYTES = 100 * 1024
 SWEEP_BYTES = 1024 * 1024 * 1024
 # The parts of `nodes` or `select`, and the hosts of a list with ranges.
 CHUNKS = 10_000

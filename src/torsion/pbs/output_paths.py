@@ -65,13 +65,18 @@ def remote_paths(
 ) -> dict[str, tuple[str, bytes]]:
     """Returns the host and path of each of a run's files. Joined streams have only one file."""
     found = {}
+    # Collected output has one directory for all the elements.
+    own_index = None if spec.collects_output else element
     for key, host, path, join_that_removes_it in (
         (OUTPUT, spec.output_host, spec.output_path, "eo"),
         (ERROR, spec.error_host, spec.error_path, "oe"),
     ):
         if spec.join != join_that_removes_it and not spec.interactive:
             literal_name = key in spec.named_after_job
-            found[key] = (host, _stream_path(path, spec.work_dir, element, literal_name, variables))
+            found[key] = (
+                host,
+                _stream_path(path, spec.work_dir, own_index, literal_name, variables),
+            )
     distinct_files = {(host, normpath(path)) for host, path in found.values()}
     if len(found) == 2 and len(distinct_files) == 1:
         del found[ERROR]

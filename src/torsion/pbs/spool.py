@@ -28,6 +28,8 @@ def user_spool_directory(spool_dir: str, own_dir: str, user: str, *, shared: boo
 
 def streams_in_place(spec: "JobSpec", *, everything: bool) -> list[str]:
     """Returns the streams that are written under their final names, if the node can reach those."""
+    if spec.collects_output:
+        return []
     kept = set(spec.keep) & {OUTPUT, ERROR}
     # Joined streams are one file, and `-k d` alone names no stream.
     if everything or spec.keep == "d" or (kept and spec.join != "n"):

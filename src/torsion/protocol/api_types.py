@@ -104,6 +104,16 @@ class Job(Struct, frozen=True, kw_only=True):
         return self.peak_memory_bytes / limit if limit and self.peak_memory_bytes else None
 
 
+class Accepted(Struct, frozen=True):
+    """The answer to a successful submission."""
+
+    id: str
+    warnings: list[str]
+    skipped: int = 0  # With `resume`: how many rows were left out, as they had succeeded before.
+    # With `with_dependants`: the id of each job that was made, by the id of its original.
+    dependants: dict[str, str] = {}
+
+
 class Event(Struct, frozen=True):
     """Something that happened to a job, from the server's history."""
 
@@ -152,7 +162,9 @@ class Explanation(Struct, frozen=True):
     timeline: list[Moment]
     omitted: int = 0  # How many moments are left out of the middle of a long timeline.
     omitted_at: int = 0  # The index in `timeline` of the first moment after that gap.
-    failures: list[FailureGroup] = []  # For an array, with the largest group first.
+    has_failed_elements: bool = False
+    # Those elements by cause. The ones that ran come first, with the largest group first.
+    failures: list[FailureGroup] = []
 
 
 class Attempt(Struct, frozen=True):
@@ -192,6 +204,7 @@ class JobDetails(Struct, frozen=True, kw_only=True):
     # For its owner: the script's arguments or, if it `is_command`, a program and its arguments.
     arguments: list[str]
     is_command: bool
+    joins_streams: bool  # Whether its standard output and error go to one file.
     columns: list[str] | None  # For a sweep.
     indices: str  # For an array, as for -t.
     dependencies: str  # Those that were never met, and any `aftercorr`, as for -W depend=.

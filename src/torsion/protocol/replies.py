@@ -139,6 +139,7 @@ class RowPage(RequestMessage, tag="rowpage"):
     # Each span is a first index, and the index after the last. Skipped rows count as succeeded.
     succeeded: list[tuple[int, int]]
     failed: list[tuple[int, int]]
+    is_unfinished: bool  # Whether any element of the sweep is waiting or running.
     resume: int | None
 
 

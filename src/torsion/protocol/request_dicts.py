@@ -225,6 +225,7 @@ class ListJobsFields(TypedDict, total=False):
     ended_before: float
     nodes: Sequence[str]
     fold: bool
+    failed_only: bool
     with_place: bool
 
 
@@ -272,11 +273,12 @@ class ListRowsDict(TypedDict):
     resume: NotRequired[int]
 
 
-class FindSweepsDict(TypedDict):
-    type: Literal["findsweeps"]
+class FindSweepsDict(TypedDict, total=False):
+    type: Required[Literal["findsweeps"]]
     arguments: Sequence[bytes]
     start_dir: bytes
-    resume: NotRequired[int]
+    like: str
+    resume: int
 
 
 class FollowEventsDict(TypedDict, total=False):

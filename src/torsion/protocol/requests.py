@@ -388,6 +388,7 @@ class ListJobs(RequestMessage, tag="listjobs"):
     ended_before: Seconds = 0
     nodes: list[str] = []  # List only jobs that ran on one of these nodes.
     fold: bool = False  # With `elements`, give one row for many similar elements of a huge array.
+    failed_only: bool = False  # Of an array's elements, list only those that did not succeed.
     with_place: bool = False  # Start each row with the job's place in the queue.
 
 
@@ -429,8 +430,9 @@ class ListRows(RequestMessage, tag="listrows"):
 class FindSweeps(RequestMessage, tag="findsweeps"):
     """`--resume` asks for the ids of the caller's sweeps that have this command and directory."""
 
-    arguments: tuple[bytes, ...]
-    start_dir: bytes
+    arguments: tuple[bytes, ...] = ()
+    start_dir: bytes = b""
+    like: str = ""  # If this is set, they are the command and directory of that job.
     resume: Count = 0  # The lowest job number.
 
 

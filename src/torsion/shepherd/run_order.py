@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torsion.model.user import UserAccount
+from torsion.pbs.exit_status import calls_for_retry
 from torsion.protocol.msgpack_lite import unpack
-from torsion.shepherd.records import Image, Mechanism, RunPaths, Usage
+from torsion.shepherd.records import Image, Mechanism, RunEnd, RunPaths, Usage
 from torsion.user_database import Group
 
 
@@ -79,6 +80,7 @@ class LaunchSpec(NamedTuple):
     server_groups: list[Group]  # The user's groups on the server.
     is_array: bool  # An array's spec is worth keeping for its later elements.
     first_node: str
+    collects_output: bool  # The paths of its streams are directories that its elements share.
 
     @property
     def needs_namespaces(self) -> bool:
@@ -113,10 +115,18 @@ class RunOrder(NamedTuple):
     job_id: str
     job_name: bytes
     node_file: bytes
+    command: list[bytes]  # A program and its arguments, for a job that has no script.
+    has_retry_left: bool
 
     @property
     def tmpdir(self) -> bytes:
         return self.variables[b"TMPDIR"]
+
+    def runs_again_after(self, end: RunEnd) -> bool:
+        """Whether the server will requeue the job because of the way in which this run ended."""
+        if end.node_out_of_memory and self.requeue_on_oom:
+            return True
+        return self.has_retry_left and calls_for_retry(end.exit_status, end.note)
 
     @property
     def used_before_s(self) -> float:

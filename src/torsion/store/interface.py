@@ -157,6 +157,9 @@ class Store(RowSource, Protocol):
 
     def run(self, number: int, element: int | None, attempt: int) -> Run | None: ...
 
+    def attempts(self, number: int, element: int | None, limit: int) -> list[Run]:
+        """Returns the latest runs of a job or an element, oldest first."""
+
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
         """Returns the last run of each element from `lowest` to `highest` that has had a run."""
 

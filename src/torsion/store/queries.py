@@ -306,6 +306,11 @@ class StoreQueries:
         rows = self._rows(query, number, element_key(element), attempt)
         return self._decoder.run(*rows[0]) if rows else None
 
+    def attempts(self, number: int, element: int | None, limit: int) -> list[Run]:
+        query = f"{_SELECT_RUNS} WHERE number = ? AND element = ? ORDER BY attempt DESC LIMIT ?"
+        rows = self._rows(query, number, element_key(element), limit)
+        return [self._decoder.run(*row) for row in reversed(rows)]
+
     def element_runs(self, number: int, lowest: int, highest: int) -> dict[int, Run]:
         return self._last_runs(number, "element BETWEEN ? AND ?", lowest, highest)
 

@@ -43,6 +43,17 @@ def tightened(limits: tuple[Limit, ...], ceilings: list[Limit]) -> tuple[Limit, 
     return tuple([(kind, soft, hard) for kind, (soft, hard) in merged.items()])
 
 
+def find_program(name: bytes, search_path: bytes) -> bytes:
+    """Returns the file that a shell with this PATH would run. Raises FileNotFoundError."""
+    if b"/" in name:
+        return name
+    for directory in search_path.split(b":"):
+        path = os.path.join(directory, name)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+
 def launch(process: ProcessSpec) -> int:
     """Starts the program, and returns its pid once it is running. Raises OSError if that fails."""
     return _launch_by_fork(process) if _needs_fork(process) else launch_by_spawn(process)

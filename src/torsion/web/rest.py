@@ -4,7 +4,7 @@ The handlers are public in three ways. In the OpenAPI document, a handler's name
 id and its docstring is the description. Its parameters' names are those in the URL.
 """
 
-from itertools import islice
+from itertools import groupby, islice
 from typing import Annotated, Any
 
 from litestar import Controller, Response, Router, delete, get, post
@@ -14,13 +14,17 @@ from litestar.params import Dependency, Parameter
 from msgspec import Struct
 
 from torsion.client import api
+from torsion.client.rerun import RerunRequest
 from torsion.client.submit.api_request import JobRequest
+from torsion.client.submit.command_request import CommandRequest, PreparedCommand
 from torsion.pbs.errors import PbsError
 from torsion.protocol import api_types
-from torsion.protocol.api_types import Job
+from torsion.protocol.api_types import Accepted, Job
 from torsion.web import auth, error_responses, events
 
 _CURSOR_HELP = "The `next` of the previous page"
+_MAX_ELEMENT_LOG_BYTES = 256 * 1024
+_MAX_LOG_PAGE_BYTES = 1024 * 1024
 
 # The types of the handlers' parameters, with the limits that Litestar enforces.
 Client = Annotated[api.Client, Dependency(skip_validation=True)]
@@ -31,7 +35,10 @@ Timestamp = Annotated[int, Parameter(ge=0, le=2**35, description="Seconds since 
 HistoryCursor = Annotated[
     str, Parameter(pattern="^[0-9]{1,15}-[0-9]{1,15}$", description=_CURSOR_HELP)
 ]
-JobId = Annotated[str, Parameter(description="A job's id, such as 7, 7.head, 7[] or 7[3]")]
+JobId = Annotated[
+    str, Parameter(description="A job's id, such as 7, 7[] or 7[3], or its name, or `last`")
+]
+IdempotencyKey = Annotated[str | None, Parameter(header="Idempotency-Key", max_length=256)]
 
 # The options of a handler that waits for the server, and so must run in a thread.
 _BLOCKING: dict[str, Any] = {"sync_to_thread": True, "responses": error_responses.OPENAPI_SPECS}
@@ -58,17 +65,28 @@ class NodePage(Struct):
     next: int | None
 
 
-class Accepted(Struct):
-    """The answer to a successful submission."""
+class ElementLog(Struct):
+    """The start of one element's output. Bytes that are not UTF-8 are replaced."""
 
-    id: str
-    warnings: list[str]
+    index: int
+    text: str
+    is_complete: bool  # If this is false, /output has the rest.
+
+
+class LogPage(Struct):
+    """The output of some elements. `next` is the cursor of the next page, or None on the last."""
+
+    items: list[ElementLog]
+    next: int | None
 
 
 def _refuse_deep_body(request: auth.AnyRequest, _: Exception) -> Response[error_responses.Problem]:
     """Answers the JSON decoder's RecursionError with status 400, where Litestar would give 500."""
     error = ClientException("The body's JSON is nested too deeply")
     return error_responses.for_http_error(request, error)
+
+
+_DEEP_BODY: Any = {RecursionError: _refuse_deep_body}
 
 
 class Jobs(Controller):
@@ -96,12 +114,12 @@ class Jobs(Controller):
         )
         return JobPage(jobs, next_cursor)
 
-    @post(exception_handlers={RecursionError: _refuse_deep_body}, **_BLOCKING)
+    @post(exception_handlers=_DEEP_BODY, **_BLOCKING)
     def submit_job(
         self,
         client: Client,
         data: JobRequest,
-        key: Annotated[str | None, Parameter(header="Idempotency-Key", max_length=256)] = None,
+        key: IdempotencyKey = None,
     ) -> Accepted:
         """Submits a job.
 
@@ -133,9 +151,60 @@ class Jobs(Controller):
         client.release(client.job(job_id).id)
 
     @get("/{job_id:str}/why", **_BLOCKING)
-    def explain_job(self, client: Client, job_id: JobId) -> api_types.Explanation:
-        """Explains why a job is in its present state, as `torsion why` does."""
-        return client.why(job_id)
+    def explain_job(
+        self, client: Client, job_id: JobId, failures: bool = True
+    ) -> api_types.Explanation:
+        """Explains why a job is in its present state, as `torsion why` does.
+
+        Unless `failures` is false, it also groups an array's failed elements by cause.
+        """
+        return client.why(job_id, failures=failures)
+
+    @get("/{job_id:str}/details", **_BLOCKING)
+    def show_job(self, client: Client, job_id: JobId) -> api_types.JobDetails:
+        """Returns a job's request, related jobs and use of resources, as `torsion show` does."""
+        return client.show(job_id)
+
+    @get("/{job_id:str}/script", media_type="application/octet-stream", **_BLOCKING)
+    def read_script(self, client: Client, job_id: JobId) -> Response[bytes]:
+        """Returns a job's script, or its command. Only its owner may read it."""
+        return Response(client.script(job_id))
+
+    @post("/{job_id:str}/rerun", exception_handlers=_DEEP_BODY, **_BLOCKING)
+    def rerun_job(self, client: Client, job_id: JobId, data: RerunRequest) -> Accepted:
+        """Makes a new job from one of yours, as `torsion rerun` does."""
+        return client.resubmit(job_id, data)
+
+    @get("/{job_id:str}/logs", **_BLOCKING)
+    def read_array_output(
+        self,
+        client: Client,
+        job_id: JobId,
+        stream: api.Stream = "output",
+        failed: bool = False,
+        limit: Limit = 100,
+        cursor: Cursor = None,
+    ) -> LogPage:
+        """Returns the output of an array's elements, in order. Only its owner may read it.
+
+        Elements that have written nothing are left out.
+        """
+        items: list[ElementLog] = []
+        page_bytes = 0
+        pieces = client.element_output(job_id, stream, failed=failed, first=cursor or 0)
+        for index, of_one_element in groupby(pieces, key=lambda piece: piece.element):
+            if len(items) == limit or page_bytes >= _MAX_LOG_PAGE_BYTES:
+                return LogPage(items, index)
+            data = b""
+            for piece in of_one_element:
+                data += piece.data
+                if len(data) > _MAX_ELEMENT_LOG_BYTES:
+                    # The page ends here, so that the rest of this element need not be read.
+                    text = data[:_MAX_ELEMENT_LOG_BYTES].decode(errors="replace")
+                    return LogPage([*items, ElementLog(index, text, is_complete=False)], index + 1)
+            items.append(ElementLog(index, data.decode(errors="replace"), is_complete=True))
+            page_bytes += len(data)
+        return LogPage(items, None)
 
     @get("/{job_id:str}/elements", **_BLOCKING)
     def list_elements(
@@ -164,6 +233,12 @@ class Jobs(Controller):
         return Response(data, headers={"Output-Size": str(size)})
 
 
+@post("/commands", exception_handlers=_DEEP_BODY, **_BLOCKING)
+def run_command(client: Client, data: CommandRequest, key: IdempotencyKey = None) -> Accepted:
+    """Submits a command or a sweep, as `torsion run` does. The key is as for submitting a job."""
+    return client.submit_command(PreparedCommand(data), key=key or None)
+
+
 @get("/history", **_BLOCKING)
 def list_history(
     client: Client,
@@ -172,10 +247,15 @@ def list_history(
     user: ShortText = "",
     name: ShortText = "",
     node: ShortText = "",
+    job: ShortText = "",
+    failed: bool = False,
     limit: Limit = 100,
     cursor: HistoryCursor = "0-0",
 ) -> HistoryPage:
-    """Lists the jobs and elements that have ended, oldest first. `name` is a shell pattern."""
+    """Lists the jobs and elements that have ended, oldest first. `name` is a shell pattern.
+
+    `job` selects one job or array. The elements of a sweep come with their rows.
+    """
     number, index = map(int, cursor.split("-"))
     jobs = client.history(
         since=since,
@@ -184,6 +264,8 @@ def list_history(
         name=name,
         nodes=[node] if node else [],
         first=(number, index),
+        job_id=job,
+        failed=failed,
     )
     found = list(islice(jobs, limit + 1))
     if len(found) <= limit:
@@ -269,6 +351,7 @@ ROUTER = Router(
     "/api/v1",
     route_handlers=[
         Jobs,
+        run_command,
         list_history,
         list_nodes,
         drain_node,

@@ -1,14 +1,15 @@
 """Submitting many jobs from the Python API, in as few messages as they fit into."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import astuple
 
-from torsion.client.submit.api_request import JobRequest, MessageBuilder, PreparedJob
+from torsion.client.api_session import Ask
+from torsion.client.submit.api_request import CommandPart, JobRequest, MessageBuilder, PreparedJob
 from torsion.client.submit.submit_message import explain_refusal
 from torsion.client.submit.user_context import UserContext
 from torsion.pbs.errors import PbsError
@@ -16,8 +17,6 @@ from torsion.pbs.errors import PbsError
 if TYPE_CHECKING:
     from torsion.protocol.request_dicts import SubmitManyDict
 
-# Sends a message with a request id, which may be empty, and returns the reply.
-Ask = Callable[["SubmitManyDict", bytes], dict[str, Any]]
 # The server decodes a message whole, and does nothing else meanwhile.
 _MAX_JOBS = 250
 _MAX_BYTES = 4 << 20
@@ -46,22 +45,29 @@ class SubmitResult:
         self.result = result
         self.warnings = list(warnings)
 
-    def warn(self) -> None:
-        """Issues the warnings, attributed to the code that called the client."""
-        for text in self.warnings:
-            warnings.warn(text, SubmitWarning, stacklevel=3)
+
+def issue_warnings(texts: Iterable[str]) -> None:
+    """Issues the warnings, attributed to the code that called the client."""
+    for text in texts:
+        warnings.warn(text, SubmitWarning, stacklevel=3)
 
 
 class BatchSubmission:
     """The jobs of one API call. `results` has those so far, even after `send` has raised."""
 
     def __init__(
-        self, ask: Ask, user: UserContext, submit_filter: str | None, key: str | None
+        self,
+        ask: Ask,
+        user: UserContext,
+        submit_filter: str | None,
+        key: str | None,
+        command: CommandPart | None = None,
     ) -> None:
         """With a `key`, a repeated call gets the first call's answers, and makes no jobs."""
         self._ask = ask
         self._user = user
         self._key = key
+        self._command = command
         self._use_filter(submit_filter)
         self.results: list[SubmitResult] = []
 
@@ -73,7 +79,7 @@ class BatchSubmission:
                 batch = batch[answered:]
 
     def _use_filter(self, program: str | None) -> None:
-        self._builder = MessageBuilder(self._user, program)
+        self._builder = MessageBuilder(self._user, program, self._command)
         self._cannot_run_filter = bool(program) and not self._user.may_check_files
 
     def _send_message(self, batch: list[JobRequest]) -> int:
@@ -131,6 +137,8 @@ class BatchSubmission:
         if self._key is None:
             return b""
         digest = sha256(ascii(self._key).encode())
+        if self._command:
+            digest.update(self._command.digest)
         for job in jobs:
             digest.update(ascii([_comparable(value) for value in astuple(job)]).encode())
         return digest.digest()

@@ -22,7 +22,7 @@ class JobRequest(Struct, forbid_unknown_fields=True):
     name: str | None = None
     queue: str | None = None
     account: str | None = None
-    resources: dict[str, str | int] = {}  # As for -l.
+    resources: dict[str, str | int | float] = {}  # As for -l.
     variables: dict[str, str] = {}
     array: str | None = None  # As for -t.
     depend: str | None = None  # As for -W depend=.
@@ -39,7 +39,7 @@ class JobFields(TypedDict, total=False):
     name: str
     queue: str
     account: str
-    resources: dict[str, str | int]
+    resources: dict[str, str | int | float]
     variables: dict[str, str]
     array: str
     depend: str
@@ -67,6 +67,13 @@ class PreparedJob(NamedTuple):
     message: dict[str, Any]
 
 
+class CommandPart(NamedTuple):
+    """What a job that runs a command has in place of a script."""
+
+    fields: dict[str, Any]  # For its `submit` message.
+    digest: bytes  # It covers the command and the table, for a submission that has a key.
+
+
 class _CommandLine(NamedTuple):
     """A job as qsub's arguments, in two parts, so that no flag takes a field as its value."""
 
@@ -80,8 +87,11 @@ class MessageBuilder:
     Jobs in a row that differ only in their commands, name and variables are read only once.
     """
 
-    def __init__(self, user: UserContext, submit_filter: str | None) -> None:
+    def __init__(
+        self, user: UserContext, submit_filter: str | None, command: CommandPart | None = None
+    ) -> None:
         self._user = user
+        self._command = command
         self._submit_filter = submit_filter
         self._last_key: tuple[_CommandLine, bytes] | None = None
         self._last_job: PreparedJob | None = None
@@ -94,33 +104,16 @@ class MessageBuilder:
         if len(script) > input_limits.SCRIPT_BYTES:
             megabytes = input_limits.SCRIPT_BYTES >> 20
             raise errors.PbsError(1, f"the script is larger than {megabytes}mb")
-        options, message = self._read_or_reuse(script, self._command_line(job), warnings)
+        options, message = self._read_or_reuse(
+            script, _command_line(job, with_name=bool(self._submit_filter)), warnings
+        )
         message = dict(message)
-        if job.name is not None:
-            message["name"] = _encode(_as_word(job.name)).decode(errors="replace")
-        if job.variables:
-            message["variables"] = message["variables"] | {
-                _encode(_as_word(name)): _encode(_as_word(value))
-                for name, value in job.variables.items()
-            }
+        _add_name_and_variables(message, job)
+        if self._command:
+            if "arguments" in message:
+                raise errors.UsageError("a command takes its arguments directly, and not with -F")
+            message |= self._command.fields
         return PreparedJob(options, message)
-
-    def _command_line(self, job: JobRequest) -> _CommandLine:
-        words: list[str] = []
-        # A filter must see the name. Otherwise it is left out, because it often differs.
-        if self._submit_filter and job.name is not None:
-            words += ("-N", _as_word(job.name))
-        of_options = [_as_word(word) for word in job.options]
-        for field in _FIELDS_WITH_FLAGS:
-            if (value := getattr(job, field)) is not None:
-                words += (f"-{_LETTER_BY_FIELD[field]}", _as_word(value))
-        for name, value in job.resources.items():
-            words += ("-l", f"{name}={value}")
-        if job.depend is not None:
-            words += ("-W", f"depend={job.depend}")
-        if job.hold:
-            words.append("-h")
-        return _CommandLine(of_options, words)
 
     def _read_or_reuse(self, script: bytes, line: _CommandLine, warnings: list[str]) -> PreparedJob:
         if self._submit_filter or warnings or not script.strip():
@@ -135,22 +128,66 @@ class MessageBuilder:
 
     def _read(self, script: bytes, line: _CommandLine, warnings: list[str]) -> PreparedJob:
         words = line.of_options + line.of_fields
-        if any(b"\0" in _encode(word) for word in words):
-            raise errors.UsageError("an option holds a NUL")
-        flags, stray = parse_options(line.of_options, QSUB.getopt, UNSUPPORTED)
-        flags += parse_options(line.of_fields, QSUB.getopt, UNSUPPORTED)[0]
-        if stray:
-            raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
-        for letter, _ in flags:
-            if qsub_option_table.API not in QSUB.flags[letter].commands:
-                raise errors.UsageError(f"-{letter} works only with qsub")
+        flags = _flags_of(line)
         draft = SubmitDraft(script, "STDIN", flags, words, QSUB.prefixes, warnings, user=self._user)
-        options, message = draft.request(self._submit_filter)
+        options, message = draft.request(self._submit_filter, needs_script=not self._command)
         if options.interactive:
             raise errors.UsageError("an interactive job needs qsub")
         if options.blocks:
             options.warnings.append("-W block has no effect here; wait for the job instead")
         return PreparedJob(options, message)
+
+
+def read_changes(job: JobRequest, user: UserContext, warnings: list[str]) -> dict[str, Any]:
+    """Returns the fields of a message for only those options that the job sets."""
+    _check_types(job)
+    options = QsubOptions("", warnings, user=user)
+    del options.sent["name"]
+    for letter, value in _flags_of(_command_line(job, with_name=False)):
+        options.take(letter, value)
+    fields = options.shared_fields() | options.local
+    _add_name_and_variables(fields, job)
+    return fields
+
+
+def _command_line(job: JobRequest, *, with_name: bool) -> _CommandLine:
+    """A filter must see the name. Otherwise it is left out, because it often differs."""
+    words: list[str] = []
+    if with_name and job.name is not None:
+        words += ("-N", as_word(job.name))
+    of_options = [as_word(word) for word in job.options]
+    for field in _FIELDS_WITH_FLAGS:
+        if (value := getattr(job, field)) is not None:
+            words += (f"-{_LETTER_BY_FIELD[field]}", as_word(value))
+    for name, value in job.resources.items():
+        words += ("-l", f"{name}={value}")
+    if job.depend is not None:
+        words += ("-W", f"depend={job.depend}")
+    if job.hold:
+        words.append("-h")
+    return _CommandLine(of_options, words)
+
+
+def _flags_of(line: _CommandLine) -> list[tuple[str, str]]:
+    if any(b"\0" in _encode(word) for word in line.of_options + line.of_fields):
+        raise errors.UsageError("an option holds a NUL")
+    flags, stray = parse_options(line.of_options, QSUB.getopt, UNSUPPORTED)
+    flags += parse_options(line.of_fields, QSUB.getopt, UNSUPPORTED)[0]
+    if stray:
+        raise errors.UsageError(f"{shlex.quote(stray[0])} belongs to no option")
+    for letter, _ in flags:
+        if qsub_option_table.API not in QSUB.flags[letter].commands:
+            raise errors.UsageError(f"-{letter} works only with qsub")
+    return flags
+
+
+def _add_name_and_variables(message: dict[str, Any], job: JobRequest) -> None:
+    if job.name is not None:
+        message["name"] = _encode(as_word(job.name)).decode(errors="replace")
+    if job.variables:
+        message["variables"] = message["variables"] | {
+            _encode(as_word(name)): _encode(as_word(value)) for name, value in job.variables.items()
+        }
 
 
 def _header(script: bytes) -> bytes:
@@ -172,7 +209,7 @@ def _check_types(job: object) -> None:
             raise errors.UsageError(f"{field} must be {description}, not {type(value).__name__}")
 
 
-def _as_word(value: object) -> str:
+def as_word(value: object) -> str:
     if isinstance(value, str | int | float):
         return str(value)
     if isinstance(value, os.PathLike):

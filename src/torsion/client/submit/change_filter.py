@@ -3,8 +3,9 @@
 import os
 import re
 from base64 import b64decode
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torsion.client.session import Session
 from torsion.client.submit.read_qsub_options import QSUB
@@ -14,7 +15,11 @@ from torsion.pbs.errors import PbsError
 from torsion.pbs.getopt import parse_options, split_list
 from torsion.pbs.ids import split_range
 
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import RequestDict
+
 Reply = Any
+Ask = Callable[["RequestDict"], Reply]
 _PREFIXES = ("#PBS", "#MSUB")
 _DIRECTIVE = re.compile(rb"^[ \t]*#(?:PBS|MSUB)(?!\w)(?:.*\\\n)*.*\n?", re.MULTILINE)
 
@@ -31,7 +36,7 @@ def settle(session: Session, request: dict[str, object], reply: Reply) -> Reply:
     for proposal in reply["proposals"]:
         job = proposal["job"]
         try:
-            _check_proposal(proposal, _fetch_script(session, job))
+            check_proposal(session.ask, job, proposal)
             digest_by_job[job] = proposal["digest"]
         except PbsError as error:
             refusal = {"code": error.code, "text": error.text, "cause": error.cause}
@@ -44,13 +49,14 @@ def settle(session: Session, request: dict[str, object], reply: Reply) -> Reply:
     return second | {"problems": problems + second["problems"], "warnings": warnings}
 
 
-def _fetch_script(session: Session, job: str) -> bytes:
-    page = session.ask({"type": "listjobs", "target": split_range(job)[0], "layout": "script"})
+def fetch_script(ask: Ask, job: str) -> bytes:
+    page = ask({"type": "listjobs", "target": split_range(job)[0], "layout": "script"})
     return b64decode(page["rows"][0])
 
 
-def _check_proposal(proposal: dict[str, Any], script: bytes) -> None:
+def check_proposal(ask: Ask, job: str, proposal: dict[str, Any]) -> None:
     """Refuses a change if the filter rejects it, or answers it with changes of its own."""
+    script = fetch_script(ask, job)
     program = proposal["program"]
     rewrites = _rewrites_by_filter(program, proposal["after"], script)
     if not rewrites:

@@ -43,7 +43,10 @@ class ProgramContext(UserContext):
     """The context of a program that uses the Python API, and may have changed its environment."""
 
     def environment(self) -> dict[bytes, bytes]:
-        return dict(os.environb)
+        variables = dict(os.environb)
+        if variables.get(b"LC_CTYPE") == b"C.UTF-8" and b"LC_CTYPE" not in super().environment():
+            del variables[b"LC_CTYPE"]  # Python has added it, and not the program.
+        return variables
 
 
 class TokenContext(UserContext):

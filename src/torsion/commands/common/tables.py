@@ -1,6 +1,7 @@
 """Prints rows of named values as a table, as JSON or as CSV."""
 
 import csv
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
@@ -13,6 +14,7 @@ from torsion.pbs.escaping import one_line
 
 # A spreadsheet runs a cell that starts with one of these, or its full-width form, as a formula.
 _FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")  # This is no formula.
 _BATCH_LINES = 2000
 
 Row = Mapping[str, object]
@@ -55,7 +57,11 @@ def print_csv(keys: Sequence[str], rows: Iterable[Row]) -> None:
     """Prints CSV in which a spreadsheet finds no formula to run."""
     # Text is always quoted, because some spreadsheets also split at semicolons.
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    print(",".join(keys))
+    # Some headings are the columns of a user's sweep.
+    if all(key.isidentifier() for key in keys):
+        print(",".join(keys))
+    else:
+        writer.writerow(map(_csv_value, keys))
     writer.writerows([_csv_value(row[key]) for key in keys] for row in rows)
 
 
@@ -79,5 +85,5 @@ def _csv_value(value: object) -> object:
     if isinstance(value, list):
         value = "+".join(value)
     if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
-        return f"'{value}"
+        return value if _SIGNED_NUMBER.fullmatch(value) else f"'{value}"
     return value

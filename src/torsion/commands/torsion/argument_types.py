@@ -1,14 +1,17 @@
-"""Functions that check and convert the values of `torsion`'s options, for argparse's `type`."""
+"""What checks and converts the values of `torsion`'s options: argparse's types and actions."""
 
+import csv
 import re
 import time
-from argparse import ArgumentTypeError
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 
 from torsion.model.node_maxima import MAX_SLOTS
 from torsion.pbs.escaping import is_number
-from torsion.pbs.units import parse_duration
+from torsion.pbs.units import parse_duration, parse_size
 from torsion.protocol.addresses import format_address, parse_address
 
 _MAX_SIMULATED_NODES = 100_000
@@ -20,6 +23,57 @@ def duration_s(text: str) -> int:
         if 0 < seconds < 10**9:
             return seconds
     raise ArgumentTypeError(f"{text!r} is not a time such as 90, 30m or 7d")
+
+
+def count_from(lowest: int) -> Callable[[str], int]:
+    """Returns the type of an option that takes a whole number."""
+
+    def count(text: str) -> int:
+        if not is_number(text) or int(text) < lowest:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} up")
+        return int(text)
+
+    return count
+
+
+def size_with_unit(text: str) -> str:
+    """Refuses a bare number, which means bytes to TORQUE and megabytes to Slurm."""
+    try:
+        parse_size(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+    if text[-1].isdigit() and text != "0":
+        raise ArgumentTypeError(f"{text!r} needs a unit, as in {text}mb")
+    return text
+
+
+def parameter(text: str) -> tuple[str, list[str]]:
+    """Reads `NAME=A,B,C`. As in CSV, a value that has commas goes in double quotes."""
+    name, _, values = text.partition("=")
+    with suppress(csv.Error):
+        if name.strip() and values:
+            return name, next(csv.reader([values], skipinitialspace=True, strict=True))
+    raise ArgumentTypeError(f"{text!r} is not NAME=A,B,C")
+
+
+class Once(Action):
+    """Stores a value, and refuses a second one, which would otherwise replace the first."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise ArgumentError(self, "it can be given only once; --param makes combinations")
+        setattr(namespace, self.dest, value)
+
+
+class ForQsub(Action):
+    """Keeps a flag together with its value, for the code that reads qsub's options."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), flag, value])
 
 
 def past_moment(text: str) -> float:

@@ -2,9 +2,14 @@
 
 from argparse import Namespace
 from datetime import datetime
+from itertools import chain
 
+from torsion.client.api import Client
 from torsion.commands.common.tables import Column, Row
+from torsion.commands.torsion.argument_types import past_moment
 from torsion.commands.torsion.support import finished_jobs
+from torsion.pbs.escaping import describe_row
+from torsion.pbs.ids import parse_id, split_range
 from torsion.pbs.units import format_duration
 from torsion.protocol.api_types import Job
 
@@ -21,7 +26,7 @@ def _format_nodes(nodes: list[str]) -> str:
     return nodes[0] if nodes else "-"
 
 
-_COLUMNS = (
+_COLUMNS: tuple[Column, ...] = (
     Column("id", "ID"),
     Column("name", "NAME"),
     Column("user", "USER"),
@@ -34,7 +39,7 @@ _COLUMNS = (
     Column("nodes", "NODE", _format_nodes),
 )
 # The attributes of a Job that JSON and CSV show.
-_KEYS = (
+_KEYS: tuple[str, ...] = (
     "id",
     "name",
     "user",
@@ -56,20 +61,52 @@ _KEYS = (
     "memory_efficiency",
     "reason",
     "nodes",
+    "retries",
 )
 
 
 def main(arguments: Namespace) -> int:
-    jobs = finished_jobs.fetch(arguments, fold=not arguments.elements)
-    if arguments.failed:
-        jobs = (job for job in jobs if not job.succeeded)
-    rows = (_row(job, arguments.format) for job in jobs)
-    finished_jobs.print_rows(arguments.format, _COLUMNS, _KEYS, rows)
+    client = Client()
+    job_ids = [client.resolve(job) for job in arguments.jobs]
+    if arguments.since is None:
+        arguments.since = past_moment("all" if job_ids else "7d")
+    headings = _sweep_headings(client, job_ids)
+    # An export of a sweep must have every row.
+    fold = not (arguments.elements or (headings and arguments.format != "table"))
+    jobs = chain.from_iterable(
+        finished_jobs.fetch(client, arguments, fold=fold, job_id=job_id, failed=arguments.failed)
+        for job_id in job_ids or [""]
+    )
+    rows = (_row(job, arguments.format, headings) for job in jobs)
+    columns, keys = _COLUMNS, _KEYS
+    if headings:
+        columns += (Column("row", "ROW", describe_row),)
+        keys = ("index", *headings.values(), *keys)
+    finished_jobs.print_rows(arguments.format, columns, keys, rows)
     return 0
 
 
-def _row(job: Job, output_format: str) -> Row:
+def _sweep_headings(client: Client, job_ids: list[str]) -> dict[str, str]:
+    """Returns the heading in CSV for each column of those jobs that are sweeps."""
+    headings: dict[str, str] = {}
+    for job_id in job_ids:
+        for column in client.show(split_range(job_id)[0], use=False).columns or ():
+            heading = column or "value"
+            while column not in headings and heading in ("index", *_KEYS, *headings.values()):
+                heading = f"row_{heading}"
+            headings.setdefault(column, heading)
+    return headings
+
+
+def _row(job: Job, output_format: str, sweep_headings: dict[str, str]) -> Row:
     row = {key: getattr(job, key) for key in _KEYS}
+    if sweep_headings:
+        row["index"] = parse_id(job.id, job.id.partition(".")[2]).element
+    if sweep_headings and output_format == "csv":
+        values = job.row or {}
+        row |= {heading: values.get(column) for column, heading in sweep_headings.items()}
+    elif sweep_headings or job.row:
+        row["row"] = job.row
     if job.elements:  # The row stands for many deleted elements of an array.
         if output_format == "json":
             row["elements"] = job.elements.total

@@ -1,4 +1,4 @@
-"""`torsion logs`: print a job's output, from whichever host has it."""
+"""`torsion logs`: print the output of a job or a whole array, from whichever host has it."""
 
 import sys
 from argparse import Namespace
@@ -6,14 +6,29 @@ from argparse import Namespace
 from torsion.client.api import Client, Stream
 from torsion.client.task_client import write_out
 from torsion.commands.torsion.support.messages import say
+from torsion.commands.torsion.support.waiting import say_what_happened
+from torsion.pbs.ids import split_range
+from torsion.protocol.api_types import Job
 
 
 def main(arguments: Namespace) -> int:
     client = Client()
-    job = client.job(arguments.job)
-    if not job.starts and not job.elements:
-        say(client.why(job.id).summary)  # This explains why there is no output.
+    job_id = client.resolve(arguments.job)
+    job = client.job(split_range(job_id)[0])
+    if not _has_started(job):
+        say(client.why(job.id, failures=False).summary)  # This explains why there is no output.
     stream: Stream = "error" if arguments.error else "output"
-    for data in client.output(job.id, stream, follow=arguments.follow):
+    pieces = client.output(
+        job_id, stream, follow=arguments.follow, failed=arguments.failed, prefix=arguments.prefix
+    )
+    for data in pieces:
         write_out(sys.stdout.fileno(), data)
+    if arguments.follow and job.state != "complete":
+        job = client.job(job.id)
+        if job.state == "complete" and not job.succeeded:
+            say_what_happened(client, job)
     return 0
+
+
+def _has_started(job: Job) -> bool:
+    return job.elements.waiting < job.elements.total if job.elements else job.starts > 0

@@ -22,7 +22,7 @@ def main(words: list[str]) -> int:
 
 def _parse(words: list[str]) -> Namespace:
     parser = subcommands.build_parser()
-    if words[:1] != ["attach"] or "--" not in words:
+    if words[:1] not in (["attach"], ["run"]) or "--" not in words:
         return parser.parse_args(words)
     # argparse would refuse `JOB --node NODE -- COMMAND`, and drop a `--` of the command's own.
     position = words.index("--")

@@ -18,7 +18,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
 from torsion.commands.common.command import VERSION_TEXT
-from torsion.commands.torsion import argument_types
+from torsion.commands.torsion import argument_types, job_options
 from torsion.pbs.errors import UsageError
 from torsion.protocol.addresses import DEFAULT_PORT
 
@@ -278,73 +278,39 @@ def _token(parser: ArgumentParser) -> None:
     )
 
 
-# Watching jobs and the cluster.
+# Running jobs, and looking into them. These have so many options that `job_options` has them.
+
+_subcommand("run", "submit a command, or a sweep of it over lines, rows or a grid")(
+    job_options.add_run
+)
+_subcommand("rerun", "make a new job from an old one, or from only its failures")(
+    job_options.add_rerun
+)
+_subcommand("wait", "wait for jobs to end, and exit with the status of the first that failed")(
+    job_options.add_wait
+)
+_subcommand("why", "say why a job waits or has failed, and what to do")(job_options.add_why)
+_subcommand("show", "show what a job asked for and used, and suggest a better request")(
+    job_options.add_show
+)
+_subcommand("logs", "print the output of a job or a whole array, from whichever host has it")(
+    job_options.add_logs
+)
+_subcommand("attach", "open a shell, or run a command, inside your own running job")(
+    job_options.add_attach
+)
+_subcommand("history", "list finished jobs, with their efficiency")(job_options.add_history)
+_subcommand("usage", "add up the core-hours and the efficiency of finished jobs")(
+    job_options.add_usage
+)
 
 
-@_subcommand("why", "say why a job waits or has failed, and what to do")
-def _why(parser: ArgumentParser) -> None:
-    parser.add_argument("jobs", nargs="+", metavar="JOB")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+# Watching the cluster.
 
 
 @_subcommand("doctor", "check the whole cluster; exit with 1 if there is a problem")
 def _doctor(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-@_subcommand("wait", "wait for jobs to end, and exit with the status of the first that failed")
-def _wait(parser: ArgumentParser) -> None:
-    parser.add_argument("jobs", nargs="+", metavar="JOB")
-    parser.add_argument(
-        "--timeout",
-        type=argument_types.duration_s,
-        metavar="TIME",
-        help="stop waiting after this long, and exit with 124",
-    )
-
-
-@_subcommand("logs", "print a job's output, from whichever host has it")
-def _logs(parser: ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB")
-    parser.add_argument(
-        "-f", "--follow", action="store_true", help="keep printing until the job ends"
-    )
-    parser.add_argument(
-        "-e", "--error", action="store_true", help="print the job's standard error instead"
-    )
-
-
-@_subcommand("attach", "open a shell, or run a command, inside your own running job")
-def _attach(parser: ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB")
-    parser.add_argument("--node", default="", help="which of the job's nodes (default: the first)")
-    parser.add_argument(
-        "program", nargs="*", metavar="COMMAND", help="a command and its arguments, after --"
-    )
-
-
-@_subcommand("history", "list finished jobs, with their efficiency")
-def _history(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--failed", action="store_true", help="list only jobs that did not exit with 0"
-    )
-    parser.add_argument(
-        "--elements", action="store_true", help="list each deleted element of a huge array"
-    )
-    _add_finished_job_filters(parser, default_since="7d")
-    _add_output_formats(parser)
-
-
-@_subcommand("usage", "add up the core-hours and the efficiency of finished jobs")
-def _usage(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--by",
-        choices=("user", "group", "account", "queue"),
-        default="user",
-        help="what to group the jobs by (default: user)",
-    )
-    _add_finished_job_filters(parser, default_since="30d")
-    _add_output_formats(parser)
 
 
 @_subcommand("top", "watch nodes, jobs and problems; the key q quits")
@@ -497,61 +463,3 @@ def _add_no_start(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--no-start", action="store_true", help="do not start the daemon; leave that to systemd"
     )
-
-
-def _add_finished_job_filters(parser: ArgumentParser, *, default_since: str) -> None:
-    def add_name_list(*flags: str, help: str) -> None:
-        parser.add_argument(
-            *flags,
-            type=argument_types.comma_separated,
-            action="extend",
-            default=[],
-            metavar="NAME,...",
-            help=help,
-        )
-
-    add_name_list("-u", "--user", help="take only the jobs of these users")
-    add_name_list("-g", "--group", help="take only the jobs of these groups")
-    add_name_list("-A", "--account", help="take only the jobs of these accounts")
-    parser.add_argument("-q", "--queue", default="", help="take only the jobs of this queue")
-    parser.add_argument(
-        "-N",
-        "--name",
-        default="",
-        metavar="PATTERN",
-        help="take only jobs with a matching name, such as 'run-*', or an array's name",
-    )
-    add_name_list("--node", help="take only jobs that ran on one of these nodes")
-    parser.add_argument(
-        "--since",
-        type=argument_types.past_moment,
-        default=default_since,
-        metavar="WHEN",
-        help="take only jobs that ended after WHEN, which is a date such as 2027-01-31, a time ago"
-        f" such as 12h, or `all` (default: {default_since})",
-    )
-    parser.add_argument(
-        "--until",
-        type=argument_types.past_moment,
-        default=0,
-        metavar="WHEN",
-        help="take only jobs that ended before WHEN",
-    )
-
-
-def _add_output_formats(parser: ArgumentParser) -> None:
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument(
-        "--format",
-        choices=("table", "json", "csv"),
-        default="table",
-        help="how to print the result (default: table)",
-    )
-    for name in ("json", "csv"):
-        formats.add_argument(
-            f"--{name}",
-            dest="format",
-            action="store_const",
-            const=name,
-            help=f"the same as --format {name}",
-        )

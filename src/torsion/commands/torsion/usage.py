@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections import defaultdict
 from dataclasses import dataclass
 
+from torsion.client.api import Client
 from torsion.commands.common.tables import Column
 from torsion.commands.torsion.support import finished_jobs
 from torsion.pbs.units import format_duration
@@ -41,9 +42,10 @@ class _Sums:
         if job.started_at:
             self.started += 1
             self.waited_s += max(0, job.started_at - job.submitted_at)
-        self.slot_s += job.slots * job.walltime_s
-        self.cpu_s += job.cpu_s
-        self.gpu_s += job.gpus * job.walltime_s
+        walltime_s = job.walltime_s + job.retried_walltime_s
+        self.slot_s += job.slots * walltime_s
+        self.cpu_s += job.cpu_s + job.retried_cpu_s
+        self.gpu_s += job.gpus * walltime_s
         if job.memory_limit_bytes and job.peak_memory_bytes:
             self.used_byte_s += job.peak_memory_bytes * job.walltime_s
             self.requested_byte_s += job.memory_limit_bytes * job.walltime_s
@@ -64,7 +66,7 @@ def main(arguments: Namespace) -> int:
     group_by = arguments.by
     sums_by_name: dict[str, _Sums] = defaultdict(_Sums)
     total = _Sums()
-    for job in finished_jobs.fetch(arguments, fold=True):
+    for job in finished_jobs.fetch(Client(), arguments, fold=True):
         sums_by_name[getattr(job, group_by)].add(job)
         total.add(job)
     names = sorted(sums_by_name, key=lambda name: (-sums_by_name[name].slot_s, name))

@@ -2,6 +2,8 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from itertools import chain
 
 from msgspec import json
 
@@ -9,7 +11,10 @@ from torsion.client.api import Client
 from torsion.client.session import Unreachable
 from torsion.commands.torsion.support.messages import paragraph, say
 from torsion.pbs.errors import PbsError
-from torsion.protocol.api_types import Explanation
+from torsion.pbs.escaping import counted, describe_row, listed
+from torsion.protocol.api_types import Explanation, FailureGroup
+
+_MAX_NODES_SHOWN = 5
 
 
 def main(arguments: Namespace) -> int:
@@ -35,6 +40,9 @@ def main(arguments: Namespace) -> int:
 
 def _as_text(explanation: Explanation) -> str:
     lines = [paragraph(explanation.summary)]
+    if explanation.failures:
+        lines += ["", "Failures:"]
+        lines += chain.from_iterable(map(_failure_lines, explanation.failures))
     if explanation.advice:
         lines += ["", "What to do:"]
         lines += [paragraph(advice, "  ", "  ") for advice in explanation.advice]
@@ -47,3 +55,18 @@ def _as_text(explanation: Explanation) -> str:
         prefix = f"  {date}  {moment.source:{source_width}}  "
         lines.append(paragraph(moment.text, prefix, " " * len(prefix)))
     return "\n".join(lines)
+
+
+def _failure_lines(group: FailureGroup) -> Iterator[str]:
+    yield paragraph(f"{counted(group.count, 'element')}: {group.cause}", "  ", "  ")
+    yield f"    Indices: {group.indices}"
+    if group.nodes:
+        nodes = [f"{name} ({count})" for name, count in group.nodes.items()]
+        yield paragraph(f"Nodes: {listed(nodes, _MAX_NODES_SHOWN)}", "    ", "      ")
+    for example in group.examples:
+        row = f" {describe_row(example.row)}" if example.row else ""
+        others = f" (and {example.alike - 1} more with such an error)" if example.alike > 1 else ""
+        if not example.error_lines:
+            others = " (no error output)"
+        yield f"    [{example.index}]{row}{others}"
+        yield from (f"      | {line}" for line in example.error_lines)

@@ -10,6 +10,7 @@ from torsion.model.job import JobSpec
 from torsion.model.resource_request import Mechanism, ProcessLimits
 from torsion.model.run import Image, RunPaths
 from torsion.model.settings import LoginShell
+from torsion.model.sweep import variable_names
 from torsion.node.host_info import HostInfo
 from torsion.node.launch import job_environment, node_file
 from torsion.node.launch.find_hooks import find_hooks
@@ -46,6 +47,7 @@ class LaunchSpecBuilder:
         self._job = job
         self._inputs = _launch_spec_inputs(order, host)
         self._submitted = split_variables(order.body.variables)
+        self._row_variables = variable_names(job.sweep.columns) if job.sweep else []
         self.limits = limits_of(order)
         self.spec = self._build_spec(order, order.body.script)
         self._needs_executor = bool(
@@ -112,7 +114,15 @@ class LaunchSpecBuilder:
             job_id=job_id,
             job_name=naming[job_variables.JOB_NAME],
             node_file=paths.node_file,
+            command=self._command(order),
+            has_retry_left=order.has_retry_left,
         )
+
+    def _command(self, order: Start) -> list[bytes]:
+        job = self._job
+        if job.sweep and order.element is not None:
+            return job.sweep.command_for(order.element, order.row)
+        return list(job.arguments) if job.is_command else []
 
     def _build_spec(self, order: Start, script: bytes) -> LaunchSpec:
         job, host, limits, submitted = self._job, self._host, self.limits, self._submitted
@@ -167,6 +177,7 @@ class LaunchSpecBuilder:
             server_groups=list(order.groups),
             is_array=order.element is not None,
             first_node=order.allocations[0].node,
+            collects_output=job.collects_output,
         )
 
     def _new_paths(self, order: Start) -> RunPaths:
@@ -195,6 +206,7 @@ class LaunchSpecBuilder:
     ) -> dict[bytes, bytes]:
         cookie = os.urandom(16).hex().upper().encode()
         variables = job_variables.for_run(self._job, naming, order.element, paths.node_file, cookie)
+        variables.update(zip(self._row_variables, order.row, strict=False))
         variables[b"TMPDIR"] = paths.tmpdir
         variables[b"TORSION_ATTEMPT"] = b"%d" % order.run.attempt
         if order.origin:

@@ -95,4 +95,6 @@ def _helper_request(order: Deliver) -> LateDelivery:
         order.streams,
         order.suffix,
         order.drops_partial,
+        order.collected,
+        order.in_doubt,
     )

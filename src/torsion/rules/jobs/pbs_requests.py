@@ -96,7 +96,7 @@ def resubmit(
 def upload_rows(cluster: Cluster, caller: Caller, message: UploadRows) -> Done:
     with refusals.in_torque_words():
         submit_job.check_caller(cluster.server, caller)
-    sweeps.store_rows(cluster, caller.user, message.table, message.blocks)
+        sweeps.store_rows(cluster, caller.user, message.table, message.blocks)
     return Done()
 
 

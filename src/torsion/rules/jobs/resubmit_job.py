@@ -196,6 +196,11 @@ class Resubmission:
             for rerun in self._stored.reruns[self._old.number]:
                 if theirs := rerun.array:
                     chosen -= theirs.every - theirs.unsuccessful(theirs.every)
+            # An element stays out if its namesake is not part of the other array's latest rerun.
+            for dependency in element_dependencies.all_of(self._old):
+                reruns = self._stored.reruns[dependency.number]
+                if reruns and (theirs := reruns[0].array):
+                    chosen &= old.namesakes_of(theirs, theirs.every | theirs.skipped)
         return chosen
 
     # Dependencies.

@@ -33,6 +33,10 @@ def fingerprint(user: str, arguments: tuple[bytes, ...], start_dir: bytes) -> by
 
 
 def store_rows(cluster: Cluster, user: str, name: bytes, blocks: list[tuple[int, bytes]]) -> None:
+    limit = cluster.server.max_job_array_size
+    if any(first_row > limit for first_row, _ in blocks):
+        cause = f"the server's max_job_array_size is {limit}"
+        raise JobRefused(Reason.ARRAY_TOO_LARGE, "array", cause, limit=limit)
     table = table_key(user, name)
     for first_row, values in blocks:
         cluster.changes.row_blocks[table, first_row] = RowBlock(table, first_row, values)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torsion.model.job import SERVER_HOST, Job, JobBody, JobSpec, JobState
 from torsion.model.run import Run, RunId, RunPhase
-from torsion.pbs import errors, output_paths
+from torsion.pbs import errors
 from torsion.pbs.ids import JobRef
 from torsion.protocol.replies import Connected
 from torsion.protocol.requests import AttachToJob, ReadOutput, TransferFiles
@@ -97,18 +97,9 @@ def allow_reading_output(
         raise errors.refusal(errors.BAD_REQUEST, "an interactive job's output is on its terminal")
     if run is None:
         raise errors.refusal(errors.BAD_STATE, "it has not run")
-    files = output_location.destinations(cluster, job, run, body)
-    stream: str = request.stream
-    if stream not in files:
-        # The two streams are joined, so the other one's file has both.
-        stream = output_paths.ERROR if stream == output_paths.OUTPUT else output_paths.OUTPUT
-    host, path = files[stream]
-    if request.spooled:
-        host = run.allocations[0].node
-        stem = output_location.spool_stem(cluster, run, body.spec.user)
-        path = stem + output_paths.SPOOL_SUFFIXES[stream]
-    else:
-        path += run.output.suffixes.get(stream, b"")
+    host, path = output_location.where_to_read(
+        cluster, job, run, body, request.stream, spooled=request.spooled
+    )
     return host, Connected({request.stream: path})
 
 

@@ -33,7 +33,8 @@ def note_run_end(cluster: Cluster, run: Run, report: RunEnd) -> None:
     run.output.suffixes = report.output_suffixes
     run.login_s = report.login_s
     if _needs_delivery(run, state) and output_location.can_spool(node):
-        delivery = Delivery(node.name, run.number, run.element, run.attempt)
+        in_doubt = state is OutputState.UNKNOWN
+        delivery = Delivery(node.name, run.number, run.element, run.attempt, in_doubt=in_doubt)
         cluster.deliveries.put(delivery)
         cluster.changes.deliveries[delivery.key] = delivery
         if state is OutputState.UNKNOWN and not run.output.in_place:
@@ -93,6 +94,8 @@ def order(cluster: Cluster, event: DeliveryDue) -> None:
         files,
         output_location.name_suffix(run),
         drops_partial=run.origin is not None,
+        collected=body.spec.collects_output,
+        in_doubt=delivery.in_doubt,
     )
     cluster.send_order(node, message)
 

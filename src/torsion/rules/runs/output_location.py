@@ -5,7 +5,7 @@ from torsion.model.job_array import JobArray
 from torsion.model.resource_request import Mechanism
 from torsion.model.run import Ending, Image, OutputState, Run, RunPhase
 from torsion.model.settings import Node
-from torsion.pbs import output_paths, spool
+from torsion.pbs import collected_output, output_paths, spool
 from torsion.pbs.environment import split_variables
 from torsion.pbs.escaping import counted, one_line
 from torsion.rules.state import Cluster
@@ -32,6 +32,30 @@ def destinations(
         spec.user, spec.name, job_id, run.element, job.request_group.queue, run.allocations[0].node
     )
     return output_paths.remote_paths(spec, run.element, naming, split_variables(body.variables))
+
+
+def where_to_read(
+    cluster: Cluster, job: Job, run: Run, body: JobBody, stream: str, *, spooled: bool
+) -> tuple[str, bytes]:
+    """Returns the host and path of a run's stream, in the spool or at its destination.
+
+    For collected output, the path is an address, which is empty if the stream was empty.
+    """
+    files = destinations(cluster, job, run, body)
+    if stream not in files:
+        # The two streams are joined, so the other one's file has both.
+        stream = output_paths.ERROR if stream == output_paths.OUTPUT else output_paths.OUTPUT
+    if spooled:
+        stem = spool_stem(cluster, run, body.spec.user)
+        return run.allocations[0].node, stem + output_paths.SPOOL_SUFFIXES[stream]
+    host, path = files[stream]
+    suffix = run.output.suffixes.get(stream, b"")
+    if body.spec.collects_output and suffix:
+        label = collected_output.label_of(cluster.job_id(job, run.element), run.attempt)
+        return host, collected_output.format_address(path, suffix, label)
+    if body.spec.collects_output and run.output.state is OutputState.DELIVERED:
+        return host, b""
+    return host, path + suffix
 
 
 def spool_stem(cluster: Cluster, run: Run, user: str) -> bytes:

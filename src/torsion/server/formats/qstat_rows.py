@@ -22,6 +22,7 @@ from torsion.server.formats.qstat_attributes import elapsed_s, exec_host, full_r
 from torsion.server.queries import job_view
 from torsion.server.queries.job_info import job_info
 from torsion.server.queries.job_view import JobView, with_live_usage
+from torsion.server.queries.sweep_rows import row_of
 from torsion.store.interface import StoreDamaged
 
 _FOLDABLE_LAYOUTS = ("schedule", "diagnosis", "facts")
@@ -148,6 +149,8 @@ class RowFormatter:
             elements = Elements(count, count - deleted, running=0, succeeded=0, failed=deleted)
             array_id = self._cluster.job_id(view.job)
             info = replace(info, id=array_id, name=spec.name, elements=elements)
+        elif spec.sweep:
+            info = replace(info, row=row_of(self._engine, self._caller, view, spec.sweep))
         return json.encode(info).decode()
 
     def _script_row(self, view: JobView) -> str:

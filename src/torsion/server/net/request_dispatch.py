@@ -29,6 +29,8 @@ from torsion.protocol.requests import (
     GetClusterInfo,
     GetSchedulerStatus,
     ListJobs,
+    ListResults,
+    ListRows,
     Momctl,
     Query,
     ReadOutput,
@@ -50,6 +52,10 @@ from torsion.store.interface import StoreError
 _NO_TOKEN = UnknownUser("the request came with no token")
 # Every request except `AcceptAttach`, which is authorised by its ticket.
 _UserRequest = Change | Query | AttachToJob | TransferFiles | ReadOutput | Momctl
+_PagedByNumber = (
+    GetSchedulerStatus | SearchJobs | GetClusterInfo | GetAttributes | ListResults | ListRows
+)
+
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 
 
@@ -226,6 +232,6 @@ def _refusal_for_token(user_info: UserInfo | UnknownUser, request: _UserRequest)
 
 def _is_later_page(request: _UserRequest) -> bool:
     """Whether the request continues a long listing, which should not delay other requests."""
-    if isinstance(request, GetSchedulerStatus | SearchJobs | GetClusterInfo | GetAttributes):
+    if isinstance(request, _PagedByNumber):
         return bool(request.resume)
     return isinstance(request, ListJobs) and request.resume != (0, 0)

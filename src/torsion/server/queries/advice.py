@@ -14,7 +14,8 @@ from torsion.pbs import exit_status
 from torsion.pbs.units import format_duration
 from torsion.protocol import api_types
 from torsion.rules.explain import health_findings, host_findings, resource_reason
-from torsion.rules.jobs import lifecycle
+from torsion.rules.jobs import element_dependencies, lifecycle
+from torsion.rules.jobs.element_dependencies import DEPENDENCY_COMMENT_START
 from torsion.rules.nodes import node_faults
 from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import LiveNode
@@ -99,7 +100,7 @@ _BY_SHELL_STATUS = {
 # Complete jobs
 
 
-def when_complete(info: api_types.Job) -> Diagnosis:
+def when_complete(info: api_types.Job, *, is_command: bool) -> Diagnosis:
     """Explains how a job or an element ended, from its exit status."""
     status = info.exit_status
     if status == 0:
@@ -112,6 +113,9 @@ def when_complete(info: api_types.Job) -> Diagnosis:
     if signal := _signal_for(status):
         summary = f"ended with exit status {status}, which stands for {signal.name}"
         hint = _BY_SIGNAL.get(signal)
+    elif is_command:
+        summary = f"failed with exit status {status}"
+        hint = None
     else:
         summary = f"failed: its script exited with {status}"
         hint = _BY_SHELL_STATUS.get(status)
@@ -121,6 +125,33 @@ def when_complete(info: api_types.Job) -> Diagnosis:
         f" Read it with `torsion logs -e {quote(info.id)}`."
     )
     return Diagnosis(summary, advice)
+
+
+def is_aborted(info: api_types.Job) -> bool:
+    """Whether the job or element was ended because one of its dependencies could not be met."""
+    return info.state == "complete" and info.reason.startswith(DEPENDENCY_COMMENT_START)
+
+
+def when_aborted(info: api_types.Job) -> Diagnosis:
+    comment = info.reason.removeprefix(DEPENDENCY_COMMENT_START).partition("; ")[0]
+    parent_id, _, cause = comment.partition(": ")
+    why = f"which {cause.removeprefix('it ')}" if cause.startswith("it ") else f"and {cause}"
+    advice = []
+    if cause.endswith("did not succeed"):
+        parent = quote(parent_id)
+        advice.append(
+            f"`torsion why {parent}` says what went wrong there. Once that is fixed,"
+            f" `torsion rerun {parent} --failed --with-dependants` runs both jobs."
+        )
+    return Diagnosis(f"never ran, because it depends on job {parent_id}, {why}", advice)
+
+
+def about_failed_elements(array_id: str) -> Iterator[str]:
+    job = quote(array_id)
+    yield (
+        f"Read the errors with `torsion logs {job} --failed -e --prefix`. Once the cause is fixed,"
+        f" `torsion rerun {job} --failed` runs only those elements again."
+    )
 
 
 def _signal_for(status: int) -> Signals | None:
@@ -184,7 +215,7 @@ def _about_block(cluster: Cluster, view: JobView, info: api_types.Job) -> Iterat
     elif holds := holds_of(view):
         option = "" if holds == "u" else f" -h {holds}"
         yield f"{_who_may_release(holds)} can release the job with `qrls{option} {job_id}`."
-    elif job.dependent:
+    elif element_dependencies.is_dependent(job, view.element) and view.state is JobState.HELD:
         yield (
             "The job starts automatically when its dependencies are met."
             f" `qalter -W depend= {job_id}` removes them."

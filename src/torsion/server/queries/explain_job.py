@@ -12,7 +12,7 @@ from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState
 from torsion.model.job_array import JobArray
 from torsion.model.run import Ending, Run
-from torsion.pbs.escaping import counted, listed, one_line
+from torsion.pbs.escaping import counted, describe_row, listed, one_line
 from torsion.pbs.units import format_duration
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Explanation, Moment
@@ -27,6 +27,7 @@ from torsion.server.queries.advice import Diagnosis
 from torsion.server.queries.find_job import find_job
 from torsion.server.queries.job_info import job_info
 from torsion.server.queries.job_view import JobView
+from torsion.server.queries.sweep_rows import row_of
 from torsion.store.interface import HistoryRow
 from torsion.store.schema import NO_ELEMENT
 
@@ -49,31 +50,50 @@ def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float)
             number, NO_ELEMENT if is_whole_array else element, 0, _MAX_ENTRIES_READ
         )
     view = job_view.view_of(found, element)
-    info = job_info(cluster, view, engine.spec(number), job_view.comment(cluster, view, {}))
+    spec = engine.spec(number)
+    info = job_info(cluster, view, spec, job_view.comment(cluster, view, {}))
 
-    diagnosis = _diagnose(cluster, view, info)
+    diagnosis = _diagnose(cluster, view, info, is_command=spec.is_command)
     all_advice = diagnosis.advice
     if view.state not in _WAITING_STATES:
         all_advice = advice.about_node_faults(cluster, view.job, info) + all_advice
-    # The summary already says that the job was killed.
-    reason = f": {info.reason.removeprefix('job killed: ')}" if info.reason else ""
-    summary = f"Job {info.id} ({info.name}) {diagnosis.summary}{reason}."
+    name = info.name
+    if spec.sweep and (row := row_of(engine, caller, view, spec.sweep)):
+        name += f", {describe_row(row)}"
+    summary = f"Job {info.id} ({name}) {diagnosis.summary}{_unsaid_reason(view, info)}."
 
     timeline = sorted(_moments(cluster, history), key=lambda moment: moment.at)
     omitted = max(0, len(timeline) - _FIRST_MOMENTS - _LAST_MOMENTS)
     if omitted:
         timeline = timeline[:_FIRST_MOMENTS] + timeline[-_LAST_MOMENTS:]
-    explanation = Explanation(info.id, summary, all_advice, timeline, omitted, _FIRST_MOMENTS)
+    has_failed_elements = bool(info.elements and info.elements.failed and not found.job.purged)
+    explanation = Explanation(
+        info.id, summary, all_advice, timeline, omitted, _FIRST_MOMENTS, has_failed_elements
+    )
     return Lines([json.encode(explanation).decode()])
 
 
-def _diagnose(cluster: Cluster, view: JobView, info: api_types.Job) -> Diagnosis:
+def _unsaid_reason(view: JobView, info: api_types.Job) -> str:
+    """Returns what the job's reason adds to its diagnosis, after a colon."""
+    reason = info.reason.removeprefix("job killed: ")
+    outcome = view.outcome
+    if outcome and (advice.is_aborted(info) or (info.elements and outcome.comment[:1].isdigit())):
+        # The comment of an array that has run counts its failures, as the summary does.
+        reason = reason.removeprefix(one_line(outcome.comment)).removeprefix("; ")
+    return f": {reason}" if reason else ""
+
+
+def _diagnose(
+    cluster: Cluster, view: JobView, info: api_types.Job, *, is_command: bool
+) -> Diagnosis:
+    if advice.is_aborted(info):
+        return advice.when_aborted(info)
     if view.state in _WAITING_STATES:
         return Diagnosis(f"is {info.state}", advice.while_waiting(cluster, view, info))
     if view.job.array and info.elements:
         return _diagnose_array(cluster, view.job, view.job.array, info.elements)
     if view.state is JobState.COMPLETE:
-        return _diagnose_complete(view.run, info)
+        return _diagnose_complete(view.run, info, is_command=is_command)
     used = format_duration(info.walltime_s)
     limit = f" of {format_duration(info.walltime_limit_s)}" if info.walltime_limit_s else ""
     summary = f"is {info.state} on {listed(info.nodes)}, and has used {used}{limit}"
@@ -90,12 +110,17 @@ def _diagnose_array(
         "failed or deleted": counts.failed,
     }
     breakdown = ", ".join(f"{count} {state}" for state, count in counts_by_state.items() if count)
-    array_advice = []
+    array_advice: list[str] = []
+    if counts.failed:
+        array_advice += advice.about_failed_elements(cluster.job_id(job))
     if (element := _element_worth_asking_about(array)) is not None:
         element_id = cluster.job_id(job, element)
         array_advice.append(f"To ask about one element, run `torsion why '{element_id}'`.")
     array_advice += advice.about_slow_login(array.login_s, array.ran_s)
-    return Diagnosis(f"has {counted(counts.total, 'element')} ({breakdown})", array_advice)
+    summary = f"has {counted(counts.total, 'element')}" + (f" ({breakdown})" if breakdown else "")
+    if counts.skipped:
+        summary += f", and leaves out {counts.skipped} that had succeeded before"
+    return Diagnosis(summary, array_advice)
 
 
 def _element_worth_asking_about(array: JobArray) -> int | None:
@@ -107,11 +132,11 @@ def _element_worth_asking_about(array: JobArray) -> int | None:
     return next(array.indices(0, array.waiting), None)
 
 
-def _diagnose_complete(run: Run | None, info: api_types.Job) -> Diagnosis:
+def _diagnose_complete(run: Run | None, info: api_types.Job, *, is_command: bool) -> Diagnosis:
     if run and run.result and run.result.node_out_of_memory and not run.deletion:
         ending = advice.NODE_OUT_OF_MEMORY
     else:
-        ending = advice.when_complete(info)
+        ending = advice.when_complete(info, is_command=is_command)
     all_advice = [*ending.advice, *advice.about_undelivered_output(info)]
     # A script that fails at once is shorter than any login, so the advice would only mislead.
     # Negative statuses are Torsion's own, and a slow login may be why the walltime ran out.

@@ -2,7 +2,7 @@
 
 from torsion.model.job import JobSpec
 from torsion.model.job_array import JobArray
-from torsion.model.resource_request import ResourceRequest
+from torsion.model.resource_request import RetryState
 from torsion.model.run import Run, Usage
 from torsion.pbs.escaping import one_line
 from torsion.protocol import api_types
@@ -12,16 +12,20 @@ from torsion.server.formats.qstat_attributes import elapsed_s, output_paths
 from torsion.server.queries.job_view import (
     JobView,
     array_output_troubles,
+    retry_of,
     start_count,
     with_live_usage,
 )
+
+_NO_RETRY = RetryState()
 
 
 def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> api_types.Job:
     """Describes a job or an element. `comment` comes from `job_view.comment`."""
     job = view.job
     group = job.request_group
-    request = group.request
+    retry = retry_of(view) or _NO_RETRY
+    request = group.raised_to(retry).request
     outcome = view.outcome
     run = with_live_usage(cluster, view.run) if view.run else None
     usage = _usage(cluster, view, run)
@@ -50,7 +54,7 @@ def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> ap
         gpus=request.gpus,
         nodes=[allocation.node for allocation in allocations],
         walltime_limit_s=walltime_limit_s or None,
-        memory_limit_bytes=allocated_bytes or _requested_bytes(request) or None,
+        memory_limit_bytes=allocated_bytes or request.total_memory_bytes or None,
         walltime_s=elapsed_s(cluster, run) if run else usage.walltime_s,
         cpu_s=usage.cpu_s,
         peak_memory_bytes=usage.memory_kb << 10,
@@ -60,6 +64,9 @@ def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> ap
         error_spool=error_spool,
         output_trouble=bool(array_output_troubles(view) or (run and run.output.trouble)),
         elements=_element_counts(job.array) if job.array and view.element is None else None,
+        retries=retry.count,
+        retried_walltime_s=retry.spent_walltime_s,
+        retried_cpu_s=retry.spent_cpu_s,
     )
 
 
@@ -71,12 +78,10 @@ def _usage(cluster: Cluster, view: JobView, run: Run | None) -> Usage:
     return image.usage if image else Usage()
 
 
-def _requested_bytes(request: ResourceRequest) -> int:
-    return request.memory_bytes or sum(chunk.count * chunk.memory_bytes for chunk in request.chunks)
-
-
 def _element_counts(array: JobArray) -> api_types.Elements:
     total = len(array.every)
     waiting = len(array.waiting)
     failed = total - waiting - array.running - array.succeeded
-    return api_types.Elements(total, waiting, array.running, array.succeeded, failed)
+    return api_types.Elements(
+        total, waiting, array.running, array.succeeded, failed, len(array.skipped)
+    )

@@ -109,7 +109,7 @@ class _PageBuilder:
         if element is not None:
             yield ListingStep((job.number, element), [(view_of(listed, element), 1)])
         elif job.array and indices:
-            chosen = _positions_of(job.array.first, job.array.step, indices)
+            chosen = positions_of(job.array.first, job.array.step, indices)
             yield from self._steps_for_elements(listed, chosen, from_index)
         else:
             yield from self._steps_for_jobs([listed], from_index)
@@ -195,6 +195,8 @@ class _PageBuilder:
         if names_match is False:
             yield ListingStep((listed.job.number, from_index), [])
             return
+        if request.failed_only and listed.job.array:
+            chosen = listed.job.array.unsuccessful(chosen)
         elements = ElementListing(
             self._engine.store,
             listed,
@@ -206,7 +208,7 @@ class _PageBuilder:
 
 
 @lru_cache(maxsize=4)
-def _positions_of(first: int, step: int, indices: str) -> Ranges:
+def positions_of(first: int, step: int, indices: str) -> Ranges:
     """Parses a list of indices into positions. It ignores the array's gaps, so it can be cached."""
     all_positions = Ranges.of([(0, ARRAY_INDEX + 1)])
     return selection.select(JobArray(first, step, all_positions, all_positions), indices)

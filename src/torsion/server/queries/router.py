@@ -23,13 +23,16 @@ from torsion.rules.events import Caller
 from torsion.server.backup.on_request import RequestedBackups
 from torsion.server.commit.pipeline import Pipeline
 from torsion.server.queries import (
+    describe_job,
     event_stream,
     explain_job,
     job_history,
     list_jobs,
+    list_results,
     scheduler_status,
     search_jobs,
     server_queue_node_attributes,
+    sweep_rows,
     wait,
 )
 from torsion.server.queries.cluster_summary import ClusterInfo
@@ -77,6 +80,14 @@ class QueryRouter:
                 return job_history.get_job_history(engine, caller, request, now)
             case requests.ExplainJob():
                 return explain_job.explain_job(engine, caller, request, now)
+            case requests.DescribeJob():
+                return describe_job.describe_job(engine, caller, request, now)
+            case requests.ListResults():
+                return list_results.list_results(engine, caller, request, now)
+            case requests.ListRows():
+                return sweep_rows.list_rows(engine, caller, request, now)
+            case requests.FindSweeps():
+                return sweep_rows.find_sweeps(engine, caller, request, now)
             case requests.GetClusterInfo():
                 return self._cluster_info.answer(caller, request)
             case requests.SearchJobs():

@@ -14,7 +14,7 @@ from torsion.pbs.escaping import one_line
 from torsion.pbs.output_paths import ERROR, OUTPUT, SPOOL_SUFFIXES
 from torsion.pbs.spool import PARTIAL_SUFFIX, run_suffix
 from torsion.pbs.units import format_size
-from torsion.shepherd.files import disk_space
+from torsion.shepherd.files import collected_files, disk_space
 from torsion.shepherd.files.output_destination import Destination, PartialFile, describe_displaced
 from torsion.shepherd.files.output_stream import OutputStream, ProgressCallback
 from torsion.shepherd.files.transfer_client import OutputTransfer, TransferClient
@@ -48,6 +48,7 @@ class JobOutput:
         self._progress = progress
         self._streams: dict[str, OutputStream] = {}
         self._destinations: dict[str, Destination] = {}  # Only those that this node can reach.
+        self._directories: dict[str, bytes] = {}  # The same, for output that is collected.
         self._began_at: float | None = None
         self._disk_check_at = 0.0
         self._filled_spool = False
@@ -127,6 +128,9 @@ class JobOutput:
             if key not in self._streams and (local_path or key in self._spec.in_place_streams):
                 with suppress(OSError):
                     self._streams[key] = OutputStream.append_to(local_path or path, spooled=False)
+            if key not in self._streams and self._is_collected(key):
+                # The executor may have collected it. Then the server has its place looked for.
+                self._state = OutputState.UNKNOWN
 
     def use_terminal(self, descriptor: int) -> None:
         self._streams[_NO_FILE] = OutputStream(descriptor)
@@ -214,10 +218,16 @@ class JobOutput:
             if not stream.spooled:
                 continue
             own_suffix = b"" if key in self._spec.in_place_streams else suffix
+            host, _, _ = self._order.streams[key]
             if key in self._destinations:
                 self._deliver_locally(key, own_suffix, drops_partial=drops_partial)
+            elif self._is_collected(key) and not (stream.size_bytes or stream.loss):
+                self._remove_delivered(key)
+            elif key in self._directories:
+                self._collect_locally(key)
+            elif self._is_collected(key):
+                remote[key] = OutputTransfer(host, stream.path, label=self._transfers.source.label)
             else:
-                host, _, _ = self._order.streams[key]
                 remote[key] = OutputTransfer(
                     host, stream.path, own_suffix, drops_partial, self._began_at
                 )
@@ -234,7 +244,13 @@ class JobOutput:
         )
 
     def _add_destination(self, key: str, path: bytes) -> None:
-        self._destinations[key] = Destination(path, self._order.start_count, self._progress)
+        if self._is_collected(key):
+            self._directories[key] = path
+        else:
+            self._destinations[key] = Destination(path, self._order.start_count, self._progress)
+
+    def _is_collected(self, key: str) -> bool:
+        return self._spec.collects_output and self._final_path(key) != b"/dev/null"
 
     def _blame_for_filling_spool(self, filling: disk_space.SpoolFilling) -> KillReason:
         self._filled_spool = True
@@ -295,10 +311,7 @@ class JobOutput:
                 destination, key, suffix, keep_spooled=self.keeps_spooled_files
             )
         except OSError as error:
-            failure = f"cannot write {self._shown_path(key)} ({error.strerror or 'it failed'})"
-            kept = f"on {self._node}, the output is in {one_line(self._spool_path(key))}"
-            self._report(OutputState.UNDELIVERED, f"{failure}; {kept}")
-            self._shorten_if_spool_filled(key)
+            self._report_undelivered(key, error)
             return
         if suffix:
             self._suffixes[key] = suffix
@@ -308,10 +321,31 @@ class JobOutput:
         if drops_partial and not suffix:
             remove_file(destination.path + PARTIAL_SUFFIX)
 
+    def _collect_locally(self, key: str) -> None:
+        directory, label = self._directories[key], self._transfers.source.label
+        try:
+            with open(self._spool_path(key), "rb", buffering=0) as spooled:
+                place = collected_files.append(directory, spooled.fileno(), label, self._progress)
+        except OSError as error:
+            self._report_undelivered(key, error)
+        else:
+            self._suffixes[key] = place
+            self._remove_delivered(key)
+
+    def _remove_delivered(self, key: str) -> None:
+        if not self.keeps_spooled_files:
+            remove_file(self._spool_path(key))
+
+    def _report_undelivered(self, key: str, error: OSError) -> None:
+        failure = f"cannot write {self._shown_path(key)} ({error.strerror or 'it failed'})"
+        kept = f"on {self._node}, the output is in {one_line(self._spool_path(key))}"
+        self._report(OutputState.UNDELIVERED, f"{failure}; {kept}")
+        self._shorten_if_spool_filled(key)
+
     def _deliver_remotely(self, outputs: dict[str, OutputTransfer]) -> None:
         for key, result in self._transfers.deliver(outputs).items():
-            if not result.failure and not self.keeps_spooled_files:
-                remove_file(outputs[key].spool_path)
+            if not result.failure:
+                self._remove_delivered(key)
             self._report(*result.describe(self._final_path(key), self._node, outputs[key]))
             if result.suffix:
                 self._suffixes[key] = result.suffix
@@ -333,7 +367,8 @@ class JobOutput:
 
     def _report(self, state: OutputState, note: str) -> None:
         """Records what became of one stream. The run's end has the worst state of any stream."""
-        self._state = max(self._state, state)
+        if state > OutputState.DELIVERED:
+            self._state = max(self._state, state)
         if note:
             self._notes.append(note)
 

@@ -36,6 +36,8 @@ class LateDelivery(NamedTuple):
     streams: dict[str, tuple[str, bytes]]  # For each stream: the host, and the path there.
     suffix: bytes  # To add to the final names.
     drops_partial: bool  # It replaces what an earlier run delivered at a checkpoint.
+    collected: bool  # The paths are directories, in which a sweep's output is collected.
+    in_doubt: bool  # A stream that is not in the spool may have been collected already.
 
 
 def main(state_directory: str, node: str, user: str, uid: str, limit_s: str) -> None:
@@ -65,7 +67,7 @@ def _deliver(
     delivery: LateDelivery, transfers: TransferClient
 ) -> tuple[OutputState, str, dict[str, bytes]]:
     """Returns the output's state, a note for its owner, and what was added to each name."""
-    outputs = _find_spooled_output(delivery)
+    outputs = _find_spooled_output(delivery, transfers.source.label if delivery.collected else b"")
     worst_state = OutputState.UNKNOWN
     notes = []
     suffixes = {}
@@ -78,16 +80,26 @@ def _deliver(
         state, note = result.describe(final_path, transfers.source.node, outputs[key])
         worst_state = max(worst_state, state)
         notes.append(note)
+    if delivery.collected and delivery.in_doubt:
+        hosts = {key: host for key, (host, _) in delivery.streams.items() if key not in outputs}
+        for key, result in transfers.search(hosts).items():
+            if result.suffix:
+                suffixes[key] = result.suffix
+                worst_state = max(worst_state, OutputState.DELIVERED)
+            elif result.is_temporary:
+                worst_state = OutputState.PENDING
     return worst_state, "; ".join(filter(None, notes)), suffixes
 
 
-def _find_spooled_output(delivery: LateDelivery) -> dict[str, OutputTransfer]:
+def _find_spooled_output(delivery: LateDelivery, label: bytes) -> dict[str, OutputTransfer]:
     outputs = {}
     for key, (host, _) in delivery.streams.items():
         usual_path = delivery.spool_stem + SPOOL_SUFFIXES[key]
         # A restart from an image takes the same name in the spool, and sets this run's file aside.
         for path in (usual_path + run_suffix(delivery.start_count), usual_path):
             if os.path.isfile(path):
-                outputs[key] = OutputTransfer(host, path, delivery.suffix, delivery.drops_partial)
+                outputs[key] = OutputTransfer(
+                    host, path, delivery.suffix, delivery.drops_partial, label=label
+                )
                 break
     return outputs

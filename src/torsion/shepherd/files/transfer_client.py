@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from torsion.pbs import output_paths
+from torsion.pbs import collected_output, output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error, one_line
 from torsion.pbs.ids import number_in
@@ -66,15 +66,21 @@ class TransferSource(NamedTuple):
     def job_number(self) -> int:
         return number_in(self.job_id)
 
+    @property
+    def label(self) -> bytes:
+        """The run's name in collected output."""
+        return collected_output.label_of(self.job_id, self.attempt)
+
 
 class OutputTransfer(NamedTuple):
     """Spooled output that must go to another host."""
 
     host: str
     spool_path: bytes
-    suffix: bytes  # To add to its final name.
-    drops_partial: bool  # It replaces what an earlier run delivered at a checkpoint.
+    suffix: bytes = b""  # To add to its final name.
+    drops_partial: bool = False  # It replaces what an earlier run delivered at a checkpoint.
     began_at: float | None = None  # When its run began, on the boot clock, if that is known.
+    label: bytes = b""  # If this is set, the output is collected under this label.
 
 
 class TransferResult(NamedTuple):
@@ -83,6 +89,7 @@ class TransferResult(NamedTuple):
     failure: str = ""
     is_temporary: bool = False  # The failure is that the other host could not be reached.
     # What was added to its name. It differs from the wanted suffix if a newer file has that name.
+    # For collected output, it is the place within the directory.
     suffix: bytes = b""
     displaced_suffix: bytes = b""  # What was added to the name of a file that was in the way.
 
@@ -91,7 +98,7 @@ class TransferResult(NamedTuple):
         name = one_line(path)
         if self.displaced_suffix:
             return OutputState.DELIVERED, describe_displaced(path, self.displaced_suffix)
-        if self.suffix not in (b"", output.suffix):
+        if self.suffix not in (b"", output.suffix) and not output.label:
             other = one_line(path + self.suffix)
             return OutputState.DELIVERED, f"a newer file is at {name}, so the output is in {other}"
         if not self.failure:
@@ -164,11 +171,17 @@ class TransferClient:
 
     def deliver(self, outputs: dict[str, OutputTransfer]) -> dict[str, TransferResult]:
         """Sends spooled output to its hosts."""
-        copies = {
-            key: (output.host, partial(self._deliver_file, key, output))
-            for key, output in outputs.items()
-        }
+        copies = {}
+        for key, output in outputs.items():
+            copy = self._collect_file if output.label else self._deliver_file
+            copies[key] = (output.host, partial(copy, key, output))
         return self._copy_all(copies)
+
+    def search(self, hosts: dict[str, str]) -> dict[str, TransferResult]:
+        """Looks for the places of streams that may have been collected, given each one's host."""
+        return self._copy_all(
+            {key: (host, partial(self._search, key)) for key, host in hosts.items()}
+        )
 
     def _probe(self, connection: BrokeredConnection, key: str, marker: bytes) -> None:
         """Asks the other host whether it sees the marker, and records the answer."""
@@ -265,6 +278,18 @@ class TransferClient:
             return TransferResult(reply)
         suffix, displaced_suffix = reply
         return TransferResult(suffix=suffix, displaced_suffix=displaced_suffix)
+
+    def _collect_file(
+        self, key: str, output: OutputTransfer, connection: BrokeredConnection
+    ) -> TransferResult:
+        connection.send((transfer_server.COLLECT, key, output.label))
+        transfer_protocol.send(connection, [output.spool_path], self._progress)
+        reply = connection.receive()
+        return TransferResult(reply) if isinstance(reply, str) else TransferResult(suffix=reply)
+
+    def _search(self, key: str, connection: BrokeredConnection) -> TransferResult:
+        connection.send((transfer_server.SEARCH, key, self.source.label))
+        return TransferResult(suffix=connection.receive())
 
     def _connect(self, host: str, timeout_s: float) -> BrokeredConnection:
         source = self.source

@@ -1,24 +1,32 @@
 """The transfer server: a process of a job's owner, on a host that the job's files use.
 
 That host's daemon starts one for each brokered connection. The paths come from the server, and the
-client names them only by their keys. A request is a list: a verb, a key, and the verb's fields.
+client names them only by their keys. The exception is a user who reads a whole array's output, and
+who could link any file to an output's name anyway. A request is a list: a verb, a key, and the
+verb's fields.
 """
 
 import os
 import re
 import signal
 import stat
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from torsion.pbs import output_paths
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import describe_error
 from torsion.pbs.spool import PARTIAL_SUFFIX
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
-from torsion.shepherd.files import output_destination, transfer_protocol
+from torsion.shepherd.files import (
+    collected_files,
+    output_destination,
+    read_output,
+    transfer_protocol,
+)
 from torsion.shepherd.files.output_stream import ProgressCallback
 from torsion.shepherd.files.transfer_protocol import CopyFailed
 from torsion.state_directory import StateDirectory
@@ -31,9 +39,11 @@ if TYPE_CHECKING:
 # The verbs. A request that fails is answered with a string that says why.
 COPY = "move"  # Stage a file in or out, or receive output.
 PROBE = "probe"  # Say whether a marker file is beside the path.
+COLLECT = "collect"  # Receive a sweep's output, and append it to this host's file.
+SEARCH = "search"  # Say where in a sweep's output a run's stream is.
 READ = "read"  # Send one chunk of the file, for `torsion logs`.
+READ_MANY = "readmany"  # Send a chunk of each of several files, for the output of a whole array.
 
-_CHUNK_BYTES = 1 << 18
 _VALID_SUFFIX = re.compile(rb"(\.[a-z0-9]+)?")
 # Output that comes later than this after its run's end may find that a newer file has its name.
 _LATE_AFTER_S = 1.0
@@ -65,6 +75,7 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
         connection = BrokeredConnection(socket_path, request, int(limit_s))
         grant = connection.await_connection()
         os.umask(grant["umask"])
+        spool = read_output.spool_of(StateDirectory(os.path.dirname(socket_path)), user)
         while True:
             verb, key, *fields = connection.receive()
             path = grant["paths"][key]
@@ -73,7 +84,14 @@ def main(socket_path: str, user: str, uid: str, limit_s: str) -> None:
                 connection.send(os.path.exists(marker))
             elif verb == READ:
                 restart_alarm()
-                connection.send(_read_chunk(path, os.path.dirname(socket_path), user, fields[0]))
+                connection.send(read_output.read_chunk(spool, path, fields[0]))
+            elif verb == READ_MANY and os.environ.get("TORSION_READS"):
+                restart_alarm()
+                connection.send(read_output.read_chunks(spool, fields[0]))
+            elif verb == COLLECT:
+                connection.send(_collect(connection, path, fields[0], restart_alarm))
+            elif verb == SEARCH:
+                connection.send(collected_files.search(path, fields[0], restart_alarm))
             else:
                 _copy(connection, key, path, fields, grant["start_count"], restart_alarm)
 
@@ -170,23 +188,24 @@ def _was_written_since(path: bytes, moment: float | None, *, even_if_empty: bool
     return status.st_mtime > moment and (even_if_empty or status.st_size > 0)
 
 
-def _read_chunk(path: bytes, state_path: str, user: str, offset: int) -> tuple[bytes, int] | str:
-    """Returns the reply to a READ request: a chunk and the file's size, or why there is none.
+def _collect(
+    connection: BrokeredConnection, directory: bytes, label: bytes, progress: ProgressCallback
+) -> bytes | str:
+    """Serves a COLLECT request. Returns the output's place, or why it could not be collected."""
+    # The output is gathered first, because each piece must be appended with a single write.
+    with ExitStack() as cleanup:
+        files: list[IO[bytes]] = []
 
-    A relative path is in the user's spool directory.
-    """
-    state_directory = StateDirectory(state_path)
-    spool = state_directory.undelivered
-    if state_directory.roles():
-        spool = f"{spool}/{user}"
-    try:
-        descriptor = os.open(os.path.join(os.fsencode(spool), path), os.O_RDONLY | os.O_NONBLOCK)
-    except OSError as error:
-        return describe_error(error)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            return describe_error(OSError(0, "it is not a plain file", path))
-        return os.pread(descriptor, _CHUNK_BYTES, offset), status.st_size
-    finally:
-        os.close(descriptor)
+        def open_temporary_file() -> int:
+            os.makedirs(directory, exist_ok=True)
+            files.append(cleanup.enter_context(tempfile.TemporaryFile(dir=directory)))
+            return os.dup(files[0].fileno())
+
+        try:
+            transfer_protocol.receive(connection, directory, progress, open_temporary_file)
+        except CopyFailed as failure:
+            return str(failure)
+        try:
+            return collected_files.append(directory, files[0].fileno(), label, progress)
+        except OSError as error:
+            return describe_error(error)

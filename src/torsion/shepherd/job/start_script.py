@@ -19,10 +19,11 @@ from torsion.shepherd.tasks.task_server import JobContext
 from torsion.state_directory import StateDirectory
 from torsion.system.clock import boot_clock
 from torsion.system.files import remove_file
-from torsion.system.launch_process import ProcessSpec, launch, tightened
+from torsion.system.launch_process import ProcessSpec, find_program, launch, tightened
 
 # These errors are the node's fault, unless the job has limits of its own that could cause them.
 _SHORTAGE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_SH = b"/bin/sh"
 
 
 class ScriptNotStarted(Exception):
@@ -169,8 +170,11 @@ class Script:
         terminal_or_null = output if spec.interactive else 0
         if changes.umask is not None:
             os.umask(changes.umask)
+        program = arguments[0]
+        if arguments is self._order.command:
+            program = self._find_command(program)
         process = ProcessSpec(
-            arguments[0],
+            program,
             arguments,
             self._variables,
             (terminal_or_null, output, error),
@@ -190,11 +194,20 @@ class Script:
                 image.session, order.job_id, self._account, image.directory, image.name
             )
             return [restart_script, *arguments]
+        if order.command:
+            return order.command
         shell = self._variables[b"SHELL"]
         if not order.script_path:
             return [shell]
         interpreter = spec.interpreter or [shell]
         return [*interpreter, order.script_path, *spec.arguments]
+
+    def _find_command(self, name: bytes) -> bytes:
+        try:
+            return find_program(name, self._variables[b"PATH"])
+        except FileNotFoundError:
+            note = f"command not found: {one_line(name)}"
+            raise ScriptNotStarted(exit_status.NO_INTERPRETER, note) from None
 
     def _apply_to_variables(self, changes: LoginChanges) -> None:
         """Applies the login's changes, and then the variables that no login may change."""
@@ -228,9 +241,15 @@ class Script:
                 raise
             if not is_script:
                 raise _shell_failure(process.program) from None
+            if error.errno == errno.ENOEXEC and self._order.command and process.program != _SH:
+                # Shells and `execvp` take a file that has no `#!` line for a shell script.
+                arguments = [_SH, process.program, *process.arguments[1:]]
+                self._launch(process._replace(program=_SH, arguments=arguments), is_script=True)
+                return
             is_missing = error.errno == errno.ENOENT
             status = exit_status.NO_INTERPRETER if is_missing else exit_status.CANNOT_EXECUTE
-            note = f"cannot run the script with '{one_line(process.program)}': {error.strerror}"
+            verb = "run" if self._order.command else "run the script with"
+            note = f"cannot {verb} '{one_line(process.program)}': {error.strerror}"
             raise ScriptNotStarted(status, note) from None
         self.began = is_script
         self._loop.follow(pid, is_script=is_script)

@@ -10,7 +10,7 @@ from torsion.shepherd.files.tmpdir_and_staging import TmpdirNotRemoved
 from torsion.shepherd.job.prologue_epilogue import OWN_EPILOGUE, USER_EPILOGUE
 from torsion.shepherd.job.run_context import RunContext
 from torsion.shepherd.records import NEVER_BEGAN_ENDINGS, Ending, RunEnd
-from torsion.shepherd.run_end import UNKILLABLE_NOTE, with_notes
+from torsion.shepherd.run_end import with_notes
 
 _SETUP_FAILURES = (exit_status.SETUP_FAILED, exit_status.NO_SHELL)
 
@@ -25,12 +25,12 @@ def wrap_up(run: RunContext, end: RunEnd) -> RunEnd:
     if ran and (OWN_EPILOGUE in order.hooks or USER_EPILOGUE in order.hooks):
         _run_user_epilogues(run, end)
     if not run.process_tree.empty:
-        run.notes.append(UNKILLABLE_NOTE)
+        run.notes.append(exit_status.UNKILLABLE_NOTE)
     os.chdir("/")
     end = with_notes(end, *run.notes)
     run.notes.clear()
     stopped_to_requeue = run.loop.stop_requeues and end.exit_status == exit_status.DELETED
-    requeued = stopped_to_requeue or (end.node_out_of_memory and order.requeue_on_oom)
+    requeued = stopped_to_requeue or order.runs_again_after(end)
     if _shepherd_concludes_first(run):
         extra = _await_conclusion(run, end)
         if not continues_later:

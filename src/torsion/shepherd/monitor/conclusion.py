@@ -62,7 +62,7 @@ class Conclusion:
         return ExtraOutput(
             self._precancel_output.output + epilogue_output.output,
             oom_notice + self._precancel_output.error + epilogue_output.error,
-            requeued=stopped_to_requeue or (end.node_out_of_memory and order.requeue_on_oom),
+            requeued=stopped_to_requeue or order.runs_again_after(with_notes(end, *self.notes)),
         )
 
     def final_end(self, note: str, delivery: RunEnd) -> RunEnd:

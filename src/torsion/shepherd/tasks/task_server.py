@@ -22,7 +22,7 @@ from torsion.protocol.streams.brokered_connection import BrokeredConnection
 from torsion.shepherd.tasks.x11 import Display, DisplayTunnels
 from torsion.system.clock import boot_clock
 from torsion.system.descriptors import signal_pipe
-from torsion.system.launch_process import Limit, ProcessSpec, launch
+from torsion.system.launch_process import Limit, ProcessSpec, find_program, launch
 
 _TICKET_BYTES = 16
 _CHUNK_BYTES = 64 * 1024
@@ -311,7 +311,7 @@ class TaskServer:
         if self._job_is_ending:
             raise OSError(errno.ESRCH, "the job is ending")
         return ProcessSpec(
-            self._find_program(arguments[0]),
+            find_program(arguments[0], self._variables[b"PATH"]),
             arguments,
             self._variables | variables,
             (0, 1, 2),
@@ -340,12 +340,3 @@ class TaskServer:
             os.close(reading)
             os.set_blocking(writing, False)
             self._input = writing
-
-    def _find_program(self, name: bytes) -> bytes:
-        if b"/" in name:
-            return name
-        for directory in self._variables[b"PATH"].split(b":"):
-            path = os.path.join(directory, name)
-            if os.path.isfile(path) and os.access(path, os.X_OK):
-                return path
-        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -15,9 +15,11 @@ EFFICIENCY_COLUMNS = (
 )
 
 
-def fetch(arguments: Namespace, *, fold: bool) -> Iterator[Job]:
-    """Yields the finished jobs that pass the filters. `fold` is as for `Client.history`."""
-    return Client().history(
+def fetch(
+    client: Client, arguments: Namespace, *, fold: bool, job_id: str = "", failed: bool = False
+) -> Iterator[Job]:
+    """Yields the finished jobs that pass the filters. The options are as for `Client.history`."""
+    return client.history(
         since=arguments.since,
         until=arguments.until,
         users=arguments.user,
@@ -27,6 +29,8 @@ def fetch(arguments: Namespace, *, fold: bool) -> Iterator[Job]:
         name=arguments.name,
         nodes=arguments.node,
         fold=fold,
+        job_id=job_id,
+        failed=failed,
     )
 
 

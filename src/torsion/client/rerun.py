@@ -1,0 +1,168 @@
+"""Asking for a new job that is made from a stored one, and for those of its aborted dependants."""
+
+from collections.abc import Callable, Mapping
+from graphlib import TopologicalSorter
+from typing import Any, TypedDict, cast
+
+from msgspec import Struct
+
+from torsion.client.api_session import Ask
+from torsion.client.submit import change_filter, resume
+from torsion.client.submit.api_request import JobRequest, read_changes
+from torsion.client.submit.command_request import Value
+from torsion.client.submit.user_context import UserContext
+from torsion.pbs import errors
+from torsion.pbs.errors import PbsError, UsageError
+from torsion.pbs.ids import number_in
+from torsion.protocol.api_types import Accepted, JobDetails
+from torsion.protocol.request_dicts import RequestDict
+from torsion.protocol.requests import Resubmit
+
+_CHANGEABLE_FIELDS = frozenset(Resubmit.__struct_encode_fields__)
+
+
+class RerunRequest(Struct, forbid_unknown_fields=True):
+    """What to run again, and how the new job is to differ from the old one."""
+
+    failed: bool = False  # Only the elements that did not succeed.
+    with_dependants: bool = False  # Also the jobs and elements that were aborted because of it.
+    resume: bool = False  # Skip the rows of a sweep that have succeeded in any job.
+    limit: int | None = None  # How many elements may run at once.
+    # The rest are as in `JobRequest`.
+    name: str | None = None
+    queue: str | None = None
+    account: str | None = None
+    resources: dict[str, Value] = {}
+    variables: dict[str, str] = {}
+    depend: str | None = None  # It replaces the old job's dependencies. An empty text removes them.
+    hold: bool = False
+    options: list[str] = []
+
+
+class RerunFields(TypedDict, total=False):
+    """The fields of `RerunRequest`, as keyword arguments."""
+
+    failed: bool
+    with_dependants: bool
+    resume: bool
+    limit: int
+    name: str
+    queue: str
+    account: str
+    resources: Mapping[str, Value]
+    variables: Mapping[str, str]
+    depend: str
+    hold: bool
+    options: list[str]
+
+
+class Rerunner:
+    """Reruns one user's jobs."""
+
+    def __init__(
+        self,
+        ask: Ask,
+        describe: Callable[[str], JobDetails],
+        user: UserContext,
+        host_filter: str | None,
+    ) -> None:
+        self._ask = ask
+        self._describe = describe
+        self._user = user
+        self._host_filter = host_filter
+
+    def rerun(self, job_id: str, request: RerunRequest) -> Accepted:
+        """`job_id` may name some of an array's elements. Raises PbsError if the job is refused."""
+        old = self._describe(str(number_in(job_id)))
+        warnings: list[str] = []
+        fields = self._changes(request, warnings) | {"failed_only": request.failed}
+        if request.limit is not None:
+            fields["slot_limit"] = request.limit
+        if request.resume:
+            fields["skipped"] = self._rows_to_skip(old, warnings)
+        dependants = self._aborted_dependants(old) if request.with_dependants else []
+
+        new_id = self._resubmit(job_id, fields, warnings)
+        new_ids = {}
+        for dependant_id in dependants:
+            try:
+                new_ids[dependant_id] = self._resubmit(
+                    dependant_id, {"aborted_only": True}, warnings
+                )
+            except PbsError as error:
+                warnings.append(
+                    f"{dependant_id} was not submitted again: {error.cause or error.text}"
+                )
+        if request.with_dependants and not dependants:
+            warnings.append(f"no job was aborted because of {old.job.id}")
+        elements = self._describe(new_id).job.elements if request.resume else None
+        return Accepted(new_id, warnings, elements.skipped if elements else 0, new_ids)
+
+    def _changes(self, request: RerunRequest, warnings: list[str]) -> dict[str, Any]:
+        job = JobRequest(
+            "",
+            name=request.name,
+            queue=request.queue,
+            account=request.account,
+            resources=request.resources,
+            variables=request.variables,
+            depend=request.depend,
+            hold=request.hold,
+            options=request.options,
+        )
+        fields = read_changes(job, self._user, warnings)
+        if fixed := sorted(fields.keys() - _CHANGEABLE_FIELDS):
+            raise UsageError(
+                f"a rerun cannot change a job's {fixed[0]}", "submit a new job instead"
+            )
+        return fields
+
+    def _rows_to_skip(self, old: JobDetails, warnings: list[str]) -> resume.Spans:
+        if old.columns is None:
+            raise UsageError(f"{old.job.id} is not one of your sweeps, so it cannot be resumed")
+        earlier = resume.sweeps_like(self._ask, old.job.id)
+        rows = resume.stored_rows(self._ask, old.job.id, old.columns)
+        return resume.rows_to_skip(self._ask, earlier, old.columns, rows, warnings)
+
+    def _aborted_dependants(self, job: JobDetails) -> list[str]:
+        """Returns the jobs that were aborted behind this one, each after its own parents."""
+        parents_by_id: dict[str, list[str]] = {}
+        unvisited = [job]
+        while unvisited:
+            for dependant_id in unvisited.pop().aborted_dependants:
+                if dependant_id in parents_by_id:
+                    continue
+                try:
+                    dependant = self._describe(dependant_id)
+                except PbsError as error:
+                    if error.code not in (errors.UNKNOWN_JOB[0], errors.UNAUTHORIZED[0]):
+                        raise
+                    continue  # It has been purged, or belongs to another user.
+                if dependant.job.user == job.job.user:
+                    parents_by_id[dependant_id] = dependant.parents
+                    unvisited.append(dependant)
+        in_order = TopologicalSorter(parents_by_id).static_order()
+        return [job_id for job_id in in_order if job_id in parents_by_id]
+
+    def _resubmit(self, job_id: str, fields: dict[str, Any], warnings: list[str]) -> str:
+        message = {
+            "type": "resubmit",
+            "job": job_id,
+            "host_filter": self._host_filter or "",
+            **fields,
+        }
+        reply = self._ask(cast(RequestDict, message))
+        if reply["type"] == "done":
+            if not self._user.may_check_files:
+                cause = "it must run as the job's owner, so use `torsion rerun` or the Python API"
+                raise PbsError(1, "this site has a submit filter", cause)
+            (proposal,) = reply["proposals"]
+            try:
+                change_filter.check_proposal(self._ask, str(number_in(job_id)), proposal)
+            except PbsError as error:
+                raise PbsError(error.code, f"{error.text} {job_id}", error.cause) from None
+            reply = self._ask(cast(RequestDict, message | {"approved": [proposal["digest"]]}))
+        if reply["type"] != "submitted":
+            raise PbsError(1, f"{job_id} was changed meanwhile", "try again")
+        warnings += reply["warnings"]
+        return str(reply["job_id"])

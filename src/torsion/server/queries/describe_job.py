@@ -1,0 +1,120 @@
+"""Answering `DescribeJob`, for `torsion show`: a job's request, attempts and related jobs."""
+
+from msgspec import json
+from msgspec.structs import replace
+
+from torsion.model.changes import HistoryKind
+from torsion.model.job import Job
+from torsion.model.job_array import JobArray
+from torsion.model.run import Run, RunPhase, Usage
+from torsion.pbs.array_spec import format_indices
+from torsion.pbs.escaping import one_line
+from torsion.pbs.ids import format_id
+from torsion.pbs.resources import with_retry
+from torsion.protocol.api_types import Attempt, FailureGroup, JobDetails
+from torsion.protocol.replies import Lines
+from torsion.protocol.requests import DescribeJob
+from torsion.rules import permissions
+from torsion.rules.events import Caller
+from torsion.rules.jobs import dependencies, element_dependencies
+from torsion.rules.runs import run_result
+from torsion.rules.state import Cluster
+from torsion.server.commit.engine import Engine
+from torsion.server.formats.qstat_attributes import elapsed_s
+from torsion.server.queries import job_view
+from torsion.server.queries.find_job import find_job
+from torsion.server.queries.job_info import job_info
+from torsion.server.queries.sweep_rows import row_of
+
+_MAX_ATTEMPTS = 200
+_MAX_RELATED_JOBS = 30_000
+_MAX_RANGES_SHOWN = 20
+
+
+def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: float) -> Lines:
+    cluster, store = engine.cluster, engine.store
+    with store.one_moment():
+        listed, element = find_job(engine, caller, request.job, now)
+        job = listed.job
+        spec = engine.spec(job.number)
+        runs = store.attempts(job.number, element, _MAX_ATTEMPTS)
+        reruns = _related_ids(engine, job, HistoryKind.RESUBMITTED)
+        aborted_dependants = _related_ids(engine, job, HistoryKind.DEPENDANT_ABORTED)
+        awaited = [*cluster.dependencies.unmet(job), *element_dependencies.all_of(job)]
+
+    view = job_view.view_of(listed, element)
+    info = job_info(cluster, view, spec, job_view.comment(cluster, view, {}))
+    if spec.sweep:
+        info = replace(info, row=row_of(engine, caller, view, spec.sweep))
+    shows_private = permissions.may_change(caller, job)
+    listed_resources = spec.resources_of(view.run.attempt) if view.run else spec.resources
+    whole_array = job.array if element is None else None
+    server_name, is_array = cluster.server.name, job.array is not None
+    parents = {format_id(each.number, server_name, array=each.on_array): None for each in awaited}
+    details = JobDetails(
+        job=info,
+        resources=with_retry(listed_resources, job_view.retry_of(view)),
+        directory=_as_text(spec.start_dir),
+        arguments=list(map(_as_text, spec.arguments)) if shows_private else [],
+        is_command=spec.is_command,
+        joins_streams=spec.join != "n" or info.output_path == info.error_path,
+        columns=list(spec.sweep.columns) if spec.sweep and shows_private else None,
+        indices=_indices(whole_array) if whole_array else "",
+        dependencies=dependencies.describe(cluster, awaited, job.expects),
+        rerun_of=None
+        if spec.rerun_of is None
+        else format_id(spec.rerun_of, server_name, array=is_array),
+        reruns=reruns,
+        parents=list(parents),
+        aborted_dependants=aborted_dependants,
+        attempts=[_attempt(cluster, run) for run in runs],
+        cancelled=_cancelled(whole_array) if whole_array else [],
+    )
+    return Lines([json.encode(details).decode()])
+
+
+def _related_ids(engine: Engine, job: Job, kind: HistoryKind) -> list[str]:
+    """Returns the ids of the jobs that the job's history names, if they are still remembered."""
+    numbers = engine.store.related_jobs(job.number, kind, _MAX_RELATED_JOBS)
+    is_array = engine.store.are_arrays(numbers)
+    server_name = engine.cluster.server.name
+    return [format_id(number, server_name, array=is_array[number]) for number in sorted(is_array)]
+
+
+def _as_text(value: bytes) -> str:
+    return value.decode(errors="backslashreplace")
+
+
+def _indices(array: JobArray) -> str:
+    indices = format_indices(array, array.every, _MAX_RANGES_SHOWN)
+    return f"{indices}%{array.limit}" if array.limit and indices else indices
+
+
+def _attempt(cluster: Cluster, run: Run) -> Attempt:
+    run = job_view.with_live_usage(cluster, run)
+    usage = run.usage or Usage()
+    end = run.own_end
+    if end:
+        reason = end.comment
+    else:
+        reason = "" if run.phase is RunPhase.ACTIVE else run_result.why_stopping(run)
+    return Attempt(
+        node=run.allocations[0].node,
+        started_at=run.started_at,
+        walltime_s=elapsed_s(cluster, run) if run.phase is RunPhase.ACTIVE else usage.walltime_s,
+        peak_memory_bytes=usage.memory_kb << 10,
+        exit_status=end.exit_status if end else None,
+        reason=one_line(reason),
+    )
+
+
+def _cancelled(array: JobArray) -> list[FailureGroup]:
+    return [
+        FailureGroup(
+            cancellation.comment,
+            cancellation.exit_status,
+            len(cancellation.positions),
+            format_indices(array, cancellation.positions, _MAX_RANGES_SHOWN),
+        )
+        for cancellation in array.cancellations
+    ]
