@@ -74,6 +74,10 @@ torsion why {waiting}
 torsion why {array}
 torsion wait {finished}
 torsion logs {finished}
+torsion logs --failed {array}
+torsion show {array}
+torsion show last
+torsion history {array}
 torsion history
 torsion history --failed --json
 torsion usage
@@ -85,7 +89,10 @@ GET /api/v1/jobs
 GET /api/v1/jobs?text=nothing
 GET /api/v1/jobs/{waiting}
 GET /api/v1/jobs/{waiting}/why
+GET /api/v1/jobs/{array}/details
+GET /api/v1/jobs/{waiting}/script
 GET /api/v1/jobs/{array}/elements
+GET /api/v1/jobs/{array}/logs?failed=true
 GET /api/v1/jobs/{finished}/output
 GET /api/v1/history
 GET /api/v1/history?name=nothing
@@ -106,12 +113,17 @@ CASES = (
     Case("showstart {waiting}", statuses=(0, 1)),  # A job that waits for others has no estimate.
     Case(f"{_JOB_VARIABLES} pbsdsh true"),
     Case(f"{_JOB_VARIABLES} pbs_tmrsh real true"),
+    Case("torsion attach {running} -- true"),
     # Changes to one job.
     Case("qsub long.sh"),
     Case("qsub -W block=true short.sh"),
     Case("qsub -W depend=afterany:{waiting} long.sh"),
     Case("msub long.sh"),
     Case("POST /api/v1/jobs", body='{"script": "1", "resources": {"walltime": 36000}}'),
+    Case("torsion run --time 10h --resume --param n=1,2,3 -- sleep {{n}}h"),
+    Case("POST /api/v1/commands", body='{"command": ["true"], "hold": true}'),
+    Case("torsion rerun --hold {finished}"),
+    Case("POST /api/v1/jobs/{finished}/rerun", body='{"hold": true}'),
     Case("qhold {waiting}", after="qrls {waiting}"),
     Case("qrls {waiting}", before="qhold {waiting}"),
     Case("sethold -u {waiting}", after="qrls {waiting}"),

@@ -18,7 +18,7 @@ from tests.support.releases import PACKAGE
 RELEASES = sorted(Path(__file__).with_name("packages").glob("*.tar.xz"))
 _PREFIX = "/tmp/installed"
 _LIBRARY = f"{_PREFIX}/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-_COMMANDS = ("torsion", "pbsnodes", "qmgr", "qrls", "qstat", "qsub")
+_COMMANDS = ("torsion", "pbsnodes", "qdel", "qmgr", "qrls", "qstat", "qsub")
 
 
 def unpack_release(archive, network):

@@ -10,10 +10,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tests.simulation.server import SimulatedServer
+from torsion.model.job_array import JobArray
+from torsion.model.ranges import Ranges
 from torsion.node import state_machine
 from torsion.node.state_machine import NodeStateMachine
 from torsion.protocol.requests import Delete
 from torsion.rules.checkpoint import images
+from torsion.rules.jobs import element_dependencies, retries, waiting_retries
 from torsion.rules.jobs.bulk_request import BulkRequest
 from torsion.rules.nodes import silence
 from torsion.rules.runs import reconcile, silent_runs, start_run
@@ -185,6 +188,36 @@ def skip_the_rest_of_a_request_after_a_crash(monkeypatch):
     monkeypatch.setattr(BulkRequest, "resume_after", resume_after)
 
 
+def forget_retries_while_waiting(monkeypatch):
+    """The count of a job's retries starts again when its run is requeued."""
+    monkeypatch.setattr(waiting_retries, "add", lambda job, element, retry: None)
+
+
+def retry_after_deletion(monkeypatch):
+    """The server retries a run that has failed, although its job has been deleted."""
+
+    def is_due(job, run):
+        has_failed = run.result and run.result.exit_status
+        return bool(has_failed) and waiting_retries.has_one_left(job, run)
+
+    monkeypatch.setattr(retries, "is_due", is_due)
+
+
+def follow_failed_namesakes(monkeypatch):
+    """An element starts after its namesake has ended, whether that succeeded or not."""
+    monkeypatch.setattr(JobArray, "unsuccessful", lambda array, positions: Ranges())
+
+
+def abort_all_behind_one_namesake(monkeypatch):
+    """One element that fails ends every element of the array that follows it."""
+    original = element_dependencies._cancel
+
+    def cancel(cluster, job, array: JobArray, parent, positions):
+        original(cluster, job, array, parent, array.waiting if positions else positions)
+
+    monkeypatch.setattr(element_dependencies, "_cancel", cancel)
+
+
 class Breakage(NamedTuple):
     apply: Callable
     # This seed catches the bug until the simulation changes. The test then searches for another.
@@ -195,19 +228,23 @@ class Breakage(NamedTuple):
 
 BREAKAGES = (
     Breakage(act_before_committing, 0),
-    Breakage(forget_answers, 0),
-    Breakage(obey_late_orders, 22, "repeat_message"),
+    Breakage(forget_answers, 1),
+    Breakage(obey_late_orders, 0, "repeat_message"),
     Breakage(overlook_reboots, 5, "lose_power"),
     Breakage(ignore_which_run, 1),
     Breakage(let_orders_last_for_ever, 0),
-    Breakage(launch_unprepared, 0),
+    Breakage(launch_unprepared, 1),
     Breakage(start_afresh, 1),
     Breakage(keep_images_for_ever, 1),
-    Breakage(let_the_pause_sustain_itself, 1, "outage"),
-    Breakage(pause_for_nodes_that_died_apart, 70, "outage"),
-    Breakage(forget_silences_at_a_restart, 3, "outage"),
-    Breakage(leave_jobs_suspended_on_dead_nodes, 17, "outage"),
+    Breakage(let_the_pause_sustain_itself, 0, "outage"),
+    Breakage(pause_for_nodes_that_died_apart, 0, "outage"),
+    Breakage(forget_silences_at_a_restart, 0, "outage"),
+    Breakage(leave_jobs_suspended_on_dead_nodes, 5, "outage"),
     Breakage(trust_damaged_journals, 0, "damage_journal"),
-    Breakage(invent_success_for_damaged_records, 4, "damage_record"),
-    Breakage(skip_the_rest_of_a_request_after_a_crash, 54, "crash_server"),
+    Breakage(invent_success_for_damaged_records, 21, "damage_record"),
+    Breakage(skip_the_rest_of_a_request_after_a_crash, 1, "crash_server"),
+    Breakage(forget_retries_while_waiting, 1),
+    Breakage(retry_after_deletion, 95),
+    Breakage(follow_failed_namesakes, 0),
+    Breakage(abort_all_behind_one_namesake, 1),
 )

@@ -32,7 +32,8 @@ class RunChecks:
         run = order.run
         element_key = (run.number, order.element)
         job = store.job(run.number)
-        assert job and job.attempts >= run.attempt, "3: a run began before it was committed"
+        is_committed = job and (job.attempts >= run.attempt or run.number in truth.damaged_jobs)
+        assert is_committed, "3: a run began before it was committed"
         assert run not in truth.begun_runs[element_key], "3: a run began twice"
         self._check_order_is_current(order, node_boot)
         self._check_against_earlier_runs(order, job)
@@ -43,8 +44,9 @@ class RunChecks:
         assert element_key not in truth.recorded_statuses or truth.may_be_abandoned(run), (
             "2: a job began after its outcome"
         )
-        for condition, parent in truth.dependencies[truth.job_names[run.number]]:
-            _check_dependency_is_met(condition, store.job(parent))
+        for alternatives in truth.dependencies_of(run.number):
+            is_met = any(self._is_met(*each, order.element) for each in alternatives)
+            assert is_met, f"2: job {run.number} began before {alternatives} was met"
         truth.begun_runs[element_key].append(run)
         truth.live_parts.add((run, 0))
 
@@ -92,7 +94,7 @@ class RunChecks:
         run = order.run
         element_key = (run.number, order.element)
         earlier = truth.begun_runs[element_key]
-        if earlier and truth.job_names[run.number] in truth.not_rerunnable:
+        if earlier and truth.submission_of(run.number).rerunnable is False:
             continues = order.origin and truth.final_images.get(earlier[-1]) == order.origin.name
             assert continues, "3: a job with -r n ran twice"
         if not order.origin and element_key in truth.has_image:
@@ -106,11 +108,12 @@ class RunChecks:
         may_overlap = job.rerunnable or run in truth.declared_dead
         assert may_overlap or not overlapping, f"3: two runs of job {run.number} overlap"
 
-
-def _check_dependency_is_met(condition, parent: Job):
-    if condition is Condition.STARTED:
-        assert parent.starts, "a job began before its parent had started"
-        return
-    assert parent.outcome, "a job began before its parent had ended"
-    if condition is not Condition.ENDED:
-        assert (parent.outcome.exit_status == 0) == (condition is Condition.SUCCEEDED)
+    def _is_met(self, condition, parent_number, element):
+        if condition is Condition.NAMESAKE_SUCCEEDED:
+            return self.truth.recorded_statuses.get((parent_number, element)) == 0
+        parent = self.world.server.store.job(parent_number)
+        if condition is Condition.STARTED:
+            return parent.starts > 0
+        if not parent.outcome or condition is Condition.ENDED:
+            return bool(parent.outcome)
+        return (parent.outcome.exit_status == 0) == (condition is Condition.SUCCEEDED)

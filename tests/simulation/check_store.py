@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tests.simulation.ground_truth import run_id_of
 from torsion.model.changes import HistoryEvent, HistoryKind
-from torsion.model.job import Job, JobState
+from torsion.model.job import Condition, Job, JobState
 from torsion.model.run import Run, RunPhase
 from torsion.pbs import exit_status
 from torsion.protocol.replies import Done, SubmitResults, Submitted
@@ -73,6 +73,7 @@ class StoreChecks:
             is_active = any(run and run.phase is RunPhase.ACTIVE for run in runs)
             is_deleted = job.outcome or (job.state in "RE" and not is_active)
             assert is_deleted, f"9: qdel left out job {number}, and did not say so"
+            self.truth.deletions_answered.add(number)
 
     # After every commit.
 
@@ -90,6 +91,8 @@ class StoreChecks:
             truth.start_records[run_id_of(record)] = record
         elif event.kind is HistoryKind.ENDED:
             self._check_run_outcome(record)
+        elif event.kind is HistoryKind.REQUEUED and record.was_retried:
+            self._check_retry(record)
         elif event.kind is HistoryKind.REQUEUED:
             self._check_requeue(record)
         elif event.kind is HistoryKind.CHECKPOINTED:
@@ -123,9 +126,36 @@ class StoreChecks:
             assert was_deleted, "2: a job was recorded as deleted, but was not"
         else:
             assert truth.exit_statuses.get(run) == status, "2: the exit status is not the true one"
+            if status and record.phase is RunPhase.ENDED:
+                self._check_no_retry_was_due(record)
         if record.phase is RunPhase.ENDED and run not in truth.declared_dead:
             is_gone = all(other != run for other, _ in truth.live_parts)
             assert is_gone, "2: an end was recorded as confirmed while the run is alive"
+
+    def _check_no_retry_was_due(self, record: Run):
+        truth = self.truth
+        resources = truth.submission_of(record.number).resources
+        is_excused = truth.may_be_abandoned(run_id_of(record)) or "max_failures" in resources
+        used = truth.retry_counts[record.number, record.element]
+        assert is_excused or used == int(resources.get("retries", 0)), "2: a retry was left out"
+
+    def _check_retry(self, record: Run):
+        truth = self.truth
+        run = run_id_of(record)
+        element_key = (record.number, record.element)
+        truth.retry_counts[element_key] += 1
+        truth.has_image.discard(element_key)  # A retry starts from the beginning.
+        allowed = int(truth.submission_of(record.number).resources.get("retries", 0))
+        assert truth.retry_counts[element_key] <= allowed, "3: a job was retried too often"
+        assert record.number not in truth.deletions_answered, "3: a job was retried after qdel"
+        is_gone = all(other != run for other, _ in truth.live_parts)
+        assert is_gone or run in truth.declared_dead, "3: a job was retried while its run is alive"
+        status = record.result.exit_status
+        if status == exit_status.LOST:
+            has_reason = run in truth.shepherd_killed or truth.was_cut_off(record)
+            assert has_reason, "4: a run was lost needlessly"
+        else:
+            assert truth.exit_statuses.get(run) == status != 0, "3: a success was retried"
 
     def _check_requeue(self, record: Run):
         truth = self.truth
@@ -154,7 +184,9 @@ class StoreChecks:
             names.append(first_name)
             printed = truth.printed_ids.get(first_name, job.number)
             assert printed == job.number, "1: a job does not have the id that was printed"
-            if job.outcome or job.number in self._first_outcomes:
+            # A substitute calls a run lost whose record is damaged, until the server rewrites it.
+            is_guess = job.set_aside and job.outcome and job.outcome.exit_status == exit_status.LOST
+            if (job.outcome and not is_guess) or job.number in self._first_outcomes:
                 first_outcome = self._first_outcomes.setdefault(job.number, job.outcome)
                 if job.number in truth.damaged_jobs:
                     _check_rebuilt_outcome(job, first_outcome.exit_status)
@@ -197,11 +229,30 @@ class StoreChecks:
             undelivered = sum(bool(run.outcome and run.output.trouble) for run in runs)
             assert job.array.output_troubles == undelivered, "6: an array miscounts its output"
         statuses = [truth.recorded_statuses.get((job.number, element)) for element in elements]
-        if None in statuses:
-            is_unroutable = "rejected by all possible destinations" in job.outcome.comment
-            is_explained = job.number in truth.deletions_asked or job.awaits or is_unroutable
-            assert is_explained, "2: a job vanished"
+        for element, status in zip(elements, statuses, strict=True):
+            if status is None:
+                assert self._had_reason_not_to_run(job, element), "2: a job vanished"
         assert (job.outcome.exit_status == 0) == all(status == 0 for status in statuses)
+
+    def _had_reason_not_to_run(self, job: Job, element):
+        truth = self.truth
+
+        def has_failed_namesake(condition, parent):
+            has_succeeded = truth.recorded_statuses.get((parent, element)) == 0
+            is_failed = not has_succeeded or parent in truth.damaged_jobs
+            return condition is Condition.NAMESAKE_SUCCEEDED and is_failed
+
+        has_limit = "max_failures" in truth.submission_of(job.number).resources
+        return (
+            job.number in truth.deletions_asked
+            or job.awaits
+            or "rejected by all possible destinations" in job.outcome.comment
+            or (has_limit and job.array.failed)
+            or any(
+                all(has_failed_namesake(*each) for each in alternatives)
+                for alternatives in truth.dependencies_of(job.number)
+            )
+        )
 
     def _check_really_succeeded(self, number, element):
         runs = self.truth.begun_runs[number, element]

@@ -6,11 +6,12 @@ with what the server does and records. This module asserts nothing itself.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
 from tests.simulation.server import INCARNATION
 from torsion.model.run import Ending, Image, Run, RunEnd, RunId
+from torsion.protocol.requests import Submit
 from torsion.rules.state import Cluster
 
 if TYPE_CHECKING:
@@ -31,10 +32,13 @@ class GroundTruth:
         self.node_lost_timeout_s = 40  # An outage raises it.
 
         # What users asked for and were told.
-        self.dependencies = {}  # By job name: pairs of a condition and a parent's number.
-        self.not_rerunnable = set()  # The names of the jobs with `-r n`.
+        self.submissions: dict[str, Submit] = {}  # By job name.
+        # By job name: a list of dependencies. Each is a list of alternatives, and each of those is
+        # a condition and a parent's number.
+        self.dependencies = {}
         self.printed_ids = {}  # By job name: the number that the server's reply gave.
         self.deletions_asked = set()  # Job numbers.
+        self.deletions_answered = set()  # The numbers of the jobs that were deleted whole.
         self.reruns_asked = set()  # Job numbers.
 
         # What happened on the nodes.
@@ -58,11 +62,18 @@ class GroundTruth:
         self.job_names = {}  # By job number, as first committed.
         self.start_records: dict[RunId, Run] = {}
         self.recorded_statuses = {}  # By element's key.
+        self.retry_counts = Counter()  # By element's key.
         self.preempted = set()  # Runs.
         self.has_image = set()  # The keys of the elements for which an image was committed.
         # The interrupted runs that may still be alive. Their jobs were held, for the owner to
         # decide.
         self.held_in_doubt = set()
+
+    def submission_of(self, number) -> Submit:
+        return self.submissions[self.job_names[number]]
+
+    def dependencies_of(self, number):
+        return self.dependencies[self.job_names[number]]
 
     def note_part_prepared(self, run, rank):
         self.prepared_ranks[run].add(rank)

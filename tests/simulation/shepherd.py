@@ -255,7 +255,8 @@ class SimulatedShepherd:
         self.node.tell_mom(events.SuspensionChanged(self.run, self._turn, self.began_at))
 
     def _resume(self):
-        if self._suspended_at is not None:
+        # Damage to the journal may have lost the beginning.
+        if self._suspended_at is not None and self.began_at is not None:
             suspended_s = self.node.clock - self._suspended_at
             self._suspended_at = None
             self.began_at += suspended_s

@@ -168,7 +168,8 @@ class Users:
             job for job in self.world.cluster.jobs.values() if job.request_group.queue == "narrow"
         ]
         for job in jobs:
-            if job.dependent and job.number in self._moved_to_narrow:
+            is_dependent = job.dependent or (job.array and job.array.follows)
+            if is_dependent and job.number in self._moved_to_narrow:
                 self.send(Move([str(job.number)], "batch"))
 
     def declare_dead(self, node_name):
@@ -194,11 +195,9 @@ class Users:
     def _new_submission(self) -> Submit:
         """Returns a job with random options. Its name is unique, and identifies it to checks."""
         random = self.random
-        name = f"job{len(self.truth.dependencies)}"
-        recent = sorted(self.truth.printed_ids.values())[-6:]
-        parents = random.sample(recent, min(len(recent), random.choice((0, 0, 0, 1, 2))))
-        dependencies = [(random.choice(list(Condition)), parent) for parent in parents]
-        self.truth.dependencies[name] = dependencies
+        name = f"job{len(self.truth.submissions)}"
+        array = random.choice((None, None, None, "1-4", "1-4", "0-10:2%2"))
+        dependencies = self.truth.dependencies[name] = self._new_dependencies(array)
 
         node_count = len(self.world.nodes)
         sizes = ["nodes=1", "nodes=1", "ncpus=2"]
@@ -213,8 +212,8 @@ class Users:
             exclusive=random.random() < 0.1,
             held=random.random() < 0.1,
             rerunnable=random.choice((None, True, False)),
-            array=random.choice((None, None, None, "1-4", "0-10:2%2")),
-            depend=",".join(f"{kind}:{parent}" for kind, parent in dependencies) or None,
+            array=array,
+            depend=",".join(map(_as_text, dependencies)) or None,
             destination=random.choice(("batch", "batch", "entry")),
             not_before=random.choice((None, None, None, int(EPOCH + self.world.time + 20))),
         )
@@ -222,9 +221,30 @@ class Users:
             request.checkpoint = random.choice(_CHECKPOINT_OPTIONS)
             request.resources["walltime"] = random.choice(("0", "3", "100", "100"))
             request.destination = random.choice(4 * [request.destination] + ["urgent"])
-        if request.rerunnable is False:
-            self.truth.not_rerunnable.add(name)
+        if request.rerunnable is not False and random.random() < 0.4:
+            request.resources["retries"] = random.choice(("1", "2"))
+            if request.resources["walltime"] == "3" and random.random() < 0.5:
+                request.resources["retry_time"] = "2"
+        if array and random.random() < 0.15:
+            request.resources["max_failures"] = "1"
+        self.truth.submissions[name] = request
         return request
+
+    def _new_dependencies(self, array):
+        """Returns dependencies on recent jobs, in the form that `GroundTruth` keeps them in."""
+        random = self.random
+        recent = sorted(self.truth.printed_ids.values())[-6:]
+        alike = [number for number in recent if self.truth.submission_of(number).array == array]
+        if array and alike and random.random() < 0.6:
+            parents = random.sample(alike, min(len(alike), random.choice((1, 1, 2))))
+            conditions = [Condition.NAMESAKE_SUCCEEDED]
+        else:
+            parents = random.sample(recent, min(len(recent), random.choice((0, 0, 0, 1, 2))))
+            conditions = [each for each in Condition if each is not Condition.NAMESAKE_SUCCEEDED]
+        terms = [(random.choice(conditions), parent) for parent in parents]
+        if len(terms) > 1 and random.random() < 0.5:
+            return [terms]
+        return [[term] for term in terms]
 
     def _recent_job_id(self):
         """Returns the id of a recent job or of one of its elements, or None if there is no job."""
@@ -232,6 +252,10 @@ class Users:
             return None
         number = self.random.choice(sorted(self.truth.printed_ids.values())[-5:])
         return self.random.choice((f"{number}", f"{number}", f"{number}[2]"))
+
+
+def _as_text(alternatives):
+    return "?".join(f"{condition}:{parent}" for condition, parent in alternatives)
 
 
 def _number_of(job_id):

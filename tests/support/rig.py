@@ -7,6 +7,7 @@ from tests.support.bench import GB, MIDNIGHT
 from torsion import __version__
 from torsion.model.run import Ending, Image, RunEnd, RunPaths, Usage
 from torsion.model.settings import Hardware
+from torsion.model.sweep import Sweep
 from torsion.pbs import exit_status
 from torsion.protocol import node_messages, requests
 from torsion.protocol.framing import PROTOCOL_VERSION
@@ -99,6 +100,14 @@ class Rig:
         number = self.cluster.server.next_job_number
         self.ask(submission(queue, resources, **fields), user)
         return number
+
+    def submit_sweep(self, queue, values):
+        """Submits a sweep of `echo {}` with a block for each value, and returns its number."""
+        blocks = [(row, b"%b\0" % value) for row, value in enumerate(values, 1)]
+        self.ask(requests.UploadRows(b"table", blocks))
+        sweep = Sweep(b"table", ("",), len(values), ((b"echo",), (0,)))
+        command = {"script": b"", "is_command": True, "arguments": (b"echo", b"{}"), "sweep": sweep}
+        return self.submit(queue, array=f"1-{len(values)}", **command)
 
     def signal(self, name, job):
         return self.ask(requests.Signal([str(job)], name))
@@ -208,6 +217,8 @@ class Rig:
     def _handle_order(self, name, order):
         """Carries out an order on a node, and returns whether the node has sent an answer."""
         if isinstance(order, node_messages.Start):
+            if sweep := self.engine.spec(order.run.number).sweep:
+                order.row = self.engine.row(order.run.number, sweep, order.element)
             if end := self.immediate_end(name, order):
                 status = node_messages.RunStatus(order.run, end=end)
                 self.send_from_node(name, node_messages.Update(status))
@@ -269,8 +280,8 @@ class Rig:
             self.send_from_node(part.node.record.name, node_messages.Update(status))
 
 
-def submission(queue, resources="", **fields):
+def submission(queue, resources="", script=b"true", **fields):
     """Returns the request that submits a job. `resources` is a list as for `qsub -l`."""
     asked = {"walltime": "1:00:00"}
     asked.update(item.split("=", 1) for item in resources.split(",") if item)
-    return requests.Submit(b"true", "job", b"/work", destination=queue, resources=asked, **fields)
+    return requests.Submit(script, "job", b"/work", destination=queue, resources=asked, **fields)

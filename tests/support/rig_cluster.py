@@ -81,6 +81,15 @@ class RigCluster(ClusterOwner):
         while running := self.ok("qselect", "-s", "R").split():
             self.end(*running)
 
+    def end_at_once(self, status_of):
+        """Ends each later run as it starts, unless `status_of` gives None for its start order."""
+
+        def immediate_end(node, order):
+            status = status_of(order)
+            return None if status is None else RunEnd(Ending.FINISHED, "", status, usage=Usage())
+
+        self.rig.immediate_end = immediate_end
+
     def finished(self, job_id):
         """Returns the attributes of a job that must be complete."""
         job = self.job(job_id)
@@ -137,6 +146,8 @@ class RigServer:
     def answer(self, user, envelope):
         request = decode_request(envelope.request)
         caller = permissions.caller_of(self.engine.cluster.server, *user, SERVER_HOST, OWNER.uid)
+        if isinstance(request, requests.ReadOutput):
+            return Problem(1, "a rig has no files")
         if isinstance(request, requests.Query):
             return self._query(caller, request)
         self.engine.take_request(0, caller, envelope.request_id, request, self._rig.now)

@@ -7,14 +7,17 @@ import msgspec
 from torsion.protocol import requests
 from torsion.rules.events import Caller
 from torsion.server.queries import (
+    describe_job,
     event_stream,
     explain_job,
     job_history,
     list_jobs,
+    list_results,
     scheduler_status,
     search_jobs,
     server_queue_node_attributes,
 )
+from torsion.server.queries.cluster_summary import ClusterInfo
 
 CALLER = Caller("ada", 1000, "lab", "head", manager=True, operator=True)
 
@@ -53,6 +56,12 @@ class RigSession:
                 return job_history.get_job_history(engine, CALLER, request, now)
             case requests.ExplainJob():
                 return explain_job.explain_job(engine, CALLER, request, now)
+            case requests.DescribeJob():
+                return describe_job.describe_job(engine, CALLER, request, now)
+            case requests.ListResults():
+                return list_results.list_results(engine, CALLER, request, now)
+            case requests.GetClusterInfo():
+                return ClusterInfo(self._rig, None, None).answer(CALLER, request)
             case requests.FollowEvents():
                 return event_stream.follow_events(engine, CALLER, request, now)
             case requests.GetSchedulerStatus():

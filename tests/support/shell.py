@@ -133,6 +133,10 @@ class Shell:
     def qsub(self, script, *words, **options):
         return self.ok("qsub", *words, stdin=script, **options).strip()
 
+    def torsion(self, *words, **options):
+        """Runs a subcommand that must succeed, and returns its output without the last line end."""
+        return self.ok("torsion", *words, **options).removesuffix("\n")
+
     def output_of(self, script, *words, **options):
         """Runs a job that must succeed, and returns its output."""
         path = self.work / f"output-{time.monotonic_ns()}"

@@ -107,6 +107,8 @@ class ArrayFiles:
                 return _exchange(self._connect(host, results[0].index, files[0].spooled), request)
             except OSError as error:
                 self._why_unreachable[host] = error.strerror or str(error)
+            except PbsError as error:
+                self._why_unreachable[host] = error.cause or error.text
         return [self._why_unreachable[host]] * len(files)
 
     def _connect(self, host: str, index: int, spooled: bool) -> BrokeredConnection:

@@ -174,6 +174,10 @@ def test_a_cluster_of_an_earlier_release_is_upgraded_in_place_under_running_jobs
 
     await_versions(release, release)
     head.root.qmgr("set server resources_default.walltime = 10:00")  # This lets jobs backfill.
+    array = alice.qsub("[ -e mended ] || exit $((PBS_ARRAYID % 2))", "-t", "1-4", "-h")
+    alice.ok("qdel", "0[4]")
+    alice.ok("qrls", array)
+    alice.wait_for(array)
     options = ("-rn", "-l", "walltime=1:00:00")
     lasting, _ = alice.start_gated(*options, before="echo before", then="echo after; exit 7")
     queued = alice.qsub("echo queued", "-l", "nodes=1:ppn=3")
@@ -183,6 +187,7 @@ def test_a_cluster_of_an_earlier_release_is_upgraded_in_place_under_running_jobs
     await_versions(__version__, release)
     # The new server drives the old node, and that node's old commands still reach it.
     assert outcome(node.alice.qsub("echo mixed; exit 3")) == ("3", "1", "mixed\n", None)
+    assert "no node has a release that can" in alice.run("torsion", "run", "--", "true").stderr
     spanning, _ = alice.start_gated("-rn", before="echo early", then="pbsdsh hostname; exit 5")
 
     installations.upgrade(node)
@@ -196,3 +201,5 @@ def test_a_cluster_of_an_earlier_release_is_upgraded_in_place_under_running_jobs
     assert outcome(queued) == ("0", "1", "queued\n", None)
     alice.ok("qrls", held)
     assert outcome(held) == ("0", "1", "grüß dich\n", None)
+    assert alice.wait_for(alice.torsion("run", "--", "true"))["exit_status"] == "0"
+    assert alice.job(alice.torsion("rerun", array, "--failed"))["job_array_request"] == "1,3-4"

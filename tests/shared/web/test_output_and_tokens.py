@@ -43,7 +43,7 @@ def test_the_web_process_has_only_the_rights_of_each_token(network, node, alice)
     assert serving.stdout.readline() == "Serving http://127.0.0.1:8015/\n"
     job = {"script": "id -un; sleep 999"}
     ids = [ask(user, "POST", "jobs", job) for user in ("alice", "admin")]
-    assert ids[0] == (201, {"id": "0.head", "warnings": []}) and ids[1][0] == 403
+    assert (ids[0][0], ids[0][1]["id"]) == (201, "0.head") and ids[1][0] == 403
     wait_until(lambda: ask("alice", "GET", "jobs/0/output") == (200, "alice\n"))
     assert ask("alice", "GET", "jobs/0")[1]["output_spool"].endswith("/alice/0.head.OU")
     for who in ("bob", "node's root"):

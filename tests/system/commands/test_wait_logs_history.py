@@ -28,13 +28,8 @@ def test_wait_shows_an_arrays_progress_and_exits_with_the_result(cluster):
     assert terminal.process.wait() == 6
     assert cluster.ok("torsion", "wait", good, "1[2]") == ""
     cluster.ok("qdel", deleted := cluster.qsub("true", "-h"))
-    assert [
-        cluster.run("torsion", "wait", job_id).returncode for job_id in (deleted, "9", "x")
-    ] == [
-        1,
-        153,
-        1,
-    ]
+    codes = [cluster.run("torsion", "wait", job).returncode for job in (deleted, "9", "x", "x y")]
+    assert codes == [1, 153, 153, 1]
 
 
 def test_logs_follows_from_before_the_start_and_across_a_restart_of_the_server(cluster):
@@ -54,7 +49,7 @@ def test_logs_follows_from_before_the_start_and_across_a_restart_of_the_server(c
     (cluster.work / "out").unlink()
     assert "out: No such file" in cluster.run("torsion", "logs", job_id).stderr
     array = cluster.qsub("echo $PBS_ARRAYID >&2", "-t", "1-2", "-j", "oe")
-    assert "name one of its elements" in cluster.run("torsion", "logs", array).stderr
+    assert cluster.ok("torsion", "logs", "-f", array) == "1\n2\n"
     assert cluster.ok("torsion", "logs", "-fe", "1[2]") == "2\n"
 
     (cluster.work / "word").write_text("old\n")

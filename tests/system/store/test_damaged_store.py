@@ -100,3 +100,13 @@ def test_jobs_whose_submissions_are_on_a_zeroed_page_are_listed_and_set_aside(cl
     assert cluster.wait_for(running)["exit_status"] == "7"
     assert "a page of the store" not in cluster.run("torsion", "doctor").stdout
     assert cluster.run("torsion", "backup").returncode == 0
+
+
+def test_an_element_whose_row_is_damaged_does_not_run_without_its_values(cluster):
+    array = cluster.torsion("run", "--hold", "--param", "n=1,2", "--", "touch", "ran{n}")
+    cluster.ok("torsion", "down")
+    execute(cluster, "UPDATE sweep_rows SET record = substr(record, 1, length(record) - 1)")
+    cluster.up()
+    cluster.ok("qrls", array)
+    wait_until(lambda: "row 1" in cluster.torsion("why", array))
+    assert cluster.output_of("echo next") == "next\n" and not list(cluster.work.glob("ran*"))

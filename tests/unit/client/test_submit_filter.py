@@ -55,3 +55,18 @@ def test_qalter_and_qmove_cannot_get_round_the_submit_filter(site, where):
     job = site.job(miner)
     assert (job["queue"], job["Resource_List.walltime"]) == ("batch", "02:00:00")
     assert "Resource_List.mem" not in job and site.job(other)["queue"] == "gold"
+
+
+def test_run_and_rerun_cannot_get_round_the_submit_filter(site):
+    program = site.work / "filter"
+    program.write_text(
+        '#!/bin/sh\nscript=$(cat)\ncase "$* $script" in *mem=7gb*|*miner*) exit 255;; esac\n'
+        'echo "#PBS -A charged"; echo "$script"\n'
+    )
+    program.chmod(0o755)
+    site.qmgr(f"set server submit_filter = {program}")
+    job = site.torsion("run", "--param", "n=1,2", "--hold", "--", "echo", "{n}")
+    assert site.job(job)["Account_Name"] == "charged"
+    for words in ("run --mem 7gb -- true", "run -- ./miner", f"rerun {job} --mem 7gb"):
+        assert "reject" in site.run("torsion", *words.split()).stderr, words
+    assert site.job(site.torsion("rerun", job, "--mem", "1gb"))["Account_Name"] == "charged"

@@ -23,7 +23,10 @@ from torsion.rules.admin import qmgr_attributes
 def test_dependencies_are_read_back_the_same(wanted):
     text = ",".join(":".join([kind, *map("{}.head".format, ids)]) for kind, ids in wanted.items())
     expected = {(kind, number) for kind, ids in wanted.items() for number in ids}
-    for side, spelled in (("after", text), ("before", text.replace("after", "before"))):
+    spellings = {"after": text}
+    if Condition.NAMESAKE_SUCCEEDED not in wanted:
+        spellings["before"] = text.replace("after", "before")
+    for side, spelled in spellings.items():
         terms = getattr(parse_depend(spelled, "head"), side)
         assert {(term.condition, term.number) for term in terms} == expected
 

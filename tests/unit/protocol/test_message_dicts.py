@@ -11,7 +11,7 @@ from msgspec import Struct, UnsetType, structs
 from torsion.protocol import replies, reply_dicts, request_dicts, requests
 
 # These go through `Session.ask_unchecked`.
-UNCHECKED_TAGS = {"submit", "alter"}
+UNCHECKED_TAGS = {"submit", "alter", "resubmit"}
 
 
 def tag_of(typed_dict):

@@ -7,10 +7,12 @@ from contextlib import closing
 from hashlib import sha256
 
 import pytest
+from msgspec.structs import replace
 
 from torsion.model.changes import Changes, Pruning
 from torsion.model.job import Job, JobSpec, JobState, Outcome
 from torsion.model.resource_request import RequestGroup, ResourceRequest
+from torsion.model.sweep import FOR_EVER, NO_JOB, RowBlock, Sweep, TableClaim
 from torsion.state_directory import StateDirectory
 from torsion.store import replaced_stores
 from torsion.store.erasing import erase_purged
@@ -87,6 +89,48 @@ def test_a_purged_job_keeps_the_variables_that_name_its_output(store):
     commit(store, submit(Changes(), 0, b"KEY=secret\0RUN=7\0", output=b"/runs/${RUN}/out"))
     commit(store, end(Changes(), 0, purged=True))
     assert store.content(store.spec(0).variables_digest) == b"RUN=7\0"
+
+
+def upload(changes, table, at=0.0):
+    changes.row_blocks[table, 1] = RowBlock(table, 1, b"secret\0")
+    changes.claim(TableClaim(table, NO_JOB, needed_until=at))
+    return changes
+
+
+def submit_sweep(changes, number, table):
+    spec = submit(changes, number, b"").specs[number]
+    changes.specs[number] = replace(spec, sweep=Sweep(table, ("",), 1, ((0,),)))
+    changes.claim(TableClaim(table, number, FOR_EVER))
+    return changes
+
+
+def tables(store):
+    return {row[0] for rows in store.dump("sweep_rows") for row in rows}
+
+
+def prune(store, before):
+    for _ in range(3):  # A job goes in several steps.
+        commit(store, Changes(pruning=Pruning(before, before, before, accounted_through=10**9)))
+
+
+def test_a_sweeps_rows_go_with_the_last_job_that_uses_them(store):
+    for number, table in enumerate((b"purged", b"shared", b"shared")):
+        commit(store, submit_sweep(upload(Changes(), table), number, table))
+    commit(store, end(end(Changes(), 0, purged=True), 1, purged=True))
+    assert tables(store) == {b"shared"}
+    commit(store, end(Changes(), 2, purged=False, at=100))
+    prune(store, before=50)
+    assert tables(store) == {b"shared"}
+    prune(store, before=200)
+    assert tables(store) == set() and not any(store.dump("sweep_claims"))
+
+
+def test_an_upload_that_no_job_has_taken_is_kept_only_for_a_while(store):
+    commit(store, upload(Changes(), b"abandoned", at=100))
+    prune(store, before=50)
+    assert tables(store) == {b"abandoned"}
+    prune(store, before=200)
+    assert tables(store) == set()
 
 
 def test_postgresql_keeps_no_samples_for_its_planner(postgres):

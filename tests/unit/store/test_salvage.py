@@ -21,9 +21,9 @@ INDEX_LEAF = 10
 
 @pytest.fixture(scope="module")
 def intact_store(tmp_path_factory):
-    """The path of a store with a finished array and many jobs, and the time when it was made."""
+    """The path of a store with a finished sweep and many jobs, and the time when it was made."""
     rig = Rig([1])
-    rig.submit("low", array="1-100")
+    rig.submit_sweep("low", [b"%0100d" % number for number in range(100)])
     for element in range(1, 101):
         rig.end(0, element)
     for _ in range(60):

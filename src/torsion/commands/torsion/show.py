@@ -122,7 +122,7 @@ def _print_use(job: Job, use: Use) -> None:
         _use_row("Memory", use.memory_bytes, job.memory_limit_bytes, _format_bytes),
         _use_row("Walltime", use.walltime_s, job.walltime_limit_s, _format_seconds),
     ]
-    print_table(columns, rows)
+    print_table(columns, [row for row in rows if row["highest"] or row["requested"]])
 
 
 def _use_row(

@@ -11,7 +11,6 @@ This module must not, because every subcommand and the shell's completion load i
 """
 
 import argparse
-import keyword
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from importlib import import_module
@@ -30,6 +29,9 @@ SECRET_ARGUMENTS = {
     "store": "the store's URL",
     "url": "the store's URL",
 }
+# The modules of these have a trailing underscore. `import` is a keyword, and a module `run` would
+# replace the package's function of that name.
+_RESERVED_NAMES = ("import", "run")
 _STORE_URL_HELP = "postgresql://USER:PASSWORD@HOST/DATABASE, or - to read it from standard input"
 
 _AddOptions = Callable[[ArgumentParser], None]
@@ -70,8 +72,8 @@ def build_parser() -> ArgumentParser:
 def load_main(name: str) -> Callable[[Namespace], int]:
     """Imports a subcommand's module, and returns the module's `main`."""
     module_name = name.replace("-", "_")
-    if keyword.iskeyword(module_name):
-        module_name += "_"  # `torsion import` is in import_.py.
+    if module_name in _RESERVED_NAMES:
+        module_name += "_"
     module = import_module(f"torsion.commands.torsion.{module_name}")
     main: Callable[[Namespace], int] = module.main
     return main

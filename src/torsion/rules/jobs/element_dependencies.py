@@ -56,14 +56,16 @@ def tell_followers(cluster: Cluster, parent: Job, positions: Ranges) -> None:
 def reevaluate(cluster: Cluster, number: int, parent: Job | None) -> None:
     """Has a starting server tell an array's followers of all that has ended in that array."""
     followers = list(cluster.dependencies.followers_of(number))
-    if followers and parent and parent.array:
+    theirs = parent.array if parent else None
+    if followers and parent and theirs:
         cluster.dependencies.announce_ends(parent, _ended(cluster, parent))
-        return
-    # The store forgets a job only after its followers have been told. So an element still waits
-    # only if the record was lost, and then nobody knows whether its namesake succeeded.
+    # The store forgets a job only after its followers have been told. So an element waits for an
+    # unknown namesake only if a record was damaged, and then nobody knows how that namesake ended.
     for follower in map(cluster.jobs.__getitem__, followers):
-        assert follower.array is not None
-        if _apply(cluster, follower, number, succeeded=Ranges(), failed=follower.array.every):
+        array = follower.array
+        assert array is not None
+        known = array.namesakes_of(theirs, theirs.every | theirs.skipped) if theirs else Ranges()
+        if _apply(cluster, follower, number, succeeded=Ranges(), failed=array.every - known):
             lifecycle.refresh(cluster, follower)
 
 

@@ -20,7 +20,7 @@ _LOG_PHRASES = {
     HistoryKind.ABORTED: "Job aborted",
     HistoryKind.NOTED: "Note",
     HistoryKind.MAIL_DUE: "Mail due",
-    HistoryKind.RESUBMITTED: "Job submitted again as",
+    HistoryKind.RESUBMITTED: "Job was submitted again",
     HistoryKind.DEPENDANT_ABORTED: "A dependant was aborted",
     HistoryKind.NODE_WARNING: "Warning from",
 }

@@ -154,6 +154,13 @@ def about_failed_elements(array_id: str) -> Iterator[str]:
     )
 
 
+def about_aborted_dependants(job_id: str) -> str:
+    return (
+        "Other jobs were aborted because of this one. To submit them again as well, run"
+        f" `torsion rerun {quote(job_id)} --failed --with-dependants`."
+    )
+
+
 def _signal_for(status: int) -> Signals | None:
     try:
         return Signals(status - exit_status.SIGNAL_BASE)

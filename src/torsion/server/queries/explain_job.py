@@ -57,12 +57,17 @@ def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float)
     all_advice = diagnosis.advice
     if view.state not in _WAITING_STATES:
         all_advice = advice.about_node_faults(cluster, view.job, info) + all_advice
+    has_failed = info.elements.failed if info.elements else info.exit_status
+    aborted_others = any(entry.kind is HistoryKind.DEPENDANT_ABORTED for _, entry, _ in history)
+    if has_failed and aborted_others and not advice.is_aborted(info):
+        all_advice = [*all_advice, advice.about_aborted_dependants(info.id)]
     name = info.name
     if spec.sweep and (row := row_of(engine, caller, view, spec.sweep)):
         name += f", {describe_row(row)}"
     summary = f"Job {info.id} ({name}) {diagnosis.summary}{_unsaid_reason(view, info)}."
 
-    timeline = sorted(_moments(cluster, history), key=lambda moment: moment.at)
+    program = "command" if spec.is_command else "script"
+    timeline = sorted(_moments(cluster, history, program), key=lambda moment: moment.at)
     omitted = max(0, len(timeline) - _FIRST_MOMENTS - _LAST_MOMENTS)
     if omitted:
         timeline = timeline[:_FIRST_MOMENTS] + timeline[-_LAST_MOMENTS:]
@@ -145,7 +150,8 @@ def _diagnose_complete(run: Run | None, info: api_types.Job, *, is_command: bool
     return Diagnosis(ending.summary, all_advice)
 
 
-def _moments(cluster: Cluster, history: list[HistoryRow]) -> Iterator[Moment]:
+def _moments(cluster: Cluster, history: list[HistoryRow], program: str) -> Iterator[Moment]:
+    """`program` is the word for what the job runs."""
     # Each attempt's run, and when the server recorded its end. That is `inf` for a current run.
     runs: dict[int, tuple[Run, float]] = {}
     for _, entry, run in history:
@@ -159,11 +165,11 @@ def _moments(cluster: Cluster, history: list[HistoryRow]) -> Iterator[Moment]:
         elif run and entry.kind in _RUN_ENDS:
             runs[run.attempt] = (run, entry.at)
     for run, ended_at in runs.values():
-        yield from _process_moments(cluster, run, ended_at)
+        yield from _process_moments(cluster, run, ended_at, program)
         yield from _incident_moments(cluster, run, ended_at)
 
 
-def _process_moments(cluster: Cluster, run: Run, ended_at: float) -> Iterator[Moment]:
+def _process_moments(cluster: Cluster, run: Run, ended_at: float, program: str) -> Iterator[Moment]:
     """Yields when a run's script began and when its processes were gone.
 
     A node's clock may be wrong, so both times are kept between the server's start and end times.
@@ -173,7 +179,7 @@ def _process_moments(cluster: Cluster, run: Run, ended_at: float) -> Iterator[Mo
     if run.session and not (result and result.never_began):
         at = min(ended_at, max(run.started_at, _script_began_at(cluster, run, ended_at)))
         verb = "resumed from its image" if run.origin else "began"
-        yield Moment(at, first_node, f"The script {verb}, as process {run.session}")
+        yield Moment(at, first_node, f"The {program} {verb}, as process {run.session}")
     if result and result.ending is Ending.FINISHED and result.at:
         # The small offset sorts this before the server's own entry for the end.
         at = max(run.started_at, min(ended_at - 0.0001, result.at))
