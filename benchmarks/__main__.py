@@ -11,6 +11,7 @@ from benchmarks import (
     many_hosts,
     many_jobs,
     scheduling,
+    sweeps,
     throughput,
 )
 from benchmarks.growth.report import growth
@@ -25,6 +26,8 @@ BENCHMARKS = {
         throughput.qsubs,
         throughput.logins,
         throughput.seconds,
+        sweeps.sweep,
+        sweeps.big_sweep,
         commands.qsub,
         commands.start,
         commands.listing,

@@ -148,7 +148,7 @@ class JobLifecycle:
             loop.kill_reason = out_of_memory.NODE_RAN_OUT
             return self._end_processes(exit_status.OVER_MEMORY)._replace(node_out_of_memory=True)
         if code < 0:
-            program = "command" if run.spec.command else "script"
+            program = "command" if run.order.command else "script"
             run.tell_user(f"the {program} was ended by signal {-code} ({signal.strsignal(-code)})")
         return self._end_processes(status)
 
