@@ -1,17 +1,22 @@
 """Grouping an array's failed elements by cause, with their nodes and the last lines of error."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from signal import Signals
+from typing import TYPE_CHECKING
 
 from torsion.client.array_results import ArrayFiles, ArrayResults
 from torsion.pbs import exit_status
 from torsion.pbs.array_spec import format_ranges
 from torsion.pbs.escaping import one_line
 from torsion.protocol.api_types import FailedElement, FailureGroup
-from torsion.protocol.replies import ElementResult
+
+if TYPE_CHECKING:
+    from torsion.protocol.replies import ElementResult
 
 _MAX_RANGES_SHOWN = 20
 _MAX_EXAMPLES = 3

@@ -1,9 +1,11 @@
 """Going through the results and the output of all of an array's elements."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import groupby, takewhile
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from msgspec import convert
 
@@ -11,8 +13,10 @@ from torsion.client.api_session import Ask
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import number_in
-from torsion.protocol.replies import ElementResult, ResultPage
 from torsion.protocol.streams.brokered_connection import BrokeredConnection
+
+if TYPE_CHECKING:
+    from torsion.protocol.replies import ElementResult, ResultPage
 
 Letter = Literal["o", "e"]  # Standard output or standard error.
 # Some of a stream and the stream's whole size, or else why it cannot be read.
@@ -41,6 +45,9 @@ class ArrayResults:
 
     def page(self, lowest: int, *, failed_only: bool, letter: Letter | None) -> ResultPage:
         """With a `letter`, each result also says where that stream is."""
+        # This import is late because it would slow the start of every program that uses the API.
+        from torsion.protocol.replies import ResultPage
+
         reply = self._ask(
             {
                 "type": "listresults",

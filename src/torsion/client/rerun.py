@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from graphlib import TopologicalSorter
-from typing import Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from msgspec import Struct
 
@@ -15,10 +15,9 @@ from torsion.pbs import errors
 from torsion.pbs.errors import PbsError, UsageError
 from torsion.pbs.ids import number_in
 from torsion.protocol.api_types import Accepted, JobDetails
-from torsion.protocol.request_dicts import RequestDict
-from torsion.protocol.requests import Resubmit
 
-_CHANGEABLE_FIELDS = frozenset(Resubmit.__struct_encode_fields__)
+if TYPE_CHECKING:
+    from torsion.protocol.request_dicts import RequestDict
 
 
 class RerunRequest(Struct, forbid_unknown_fields=True):
@@ -99,6 +98,9 @@ class Rerunner:
         return Accepted(new_id, warnings, elements.skipped if elements else 0, new_ids)
 
     def _changes(self, request: RerunRequest, warnings: list[str]) -> dict[str, Any]:
+        # This import is late because it would slow the start of every program that uses the API.
+        from torsion.protocol.requests import Resubmit
+
         job = JobRequest(
             "",
             name=request.name,
@@ -111,7 +113,7 @@ class Rerunner:
             options=request.options,
         )
         fields = read_changes(job, self._user, warnings)
-        if fixed := sorted(fields.keys() - _CHANGEABLE_FIELDS):
+        if fixed := sorted(fields.keys() - set(Resubmit.__struct_encode_fields__)):
             raise UsageError(
                 f"a rerun cannot change a job's {fixed[0]}", "submit a new job instead"
             )
@@ -151,7 +153,7 @@ class Rerunner:
             "host_filter": self._host_filter or "",
             **fields,
         }
-        reply = self._ask(cast(RequestDict, message))
+        reply = self._ask(cast("RequestDict", message))
         if reply["type"] == "done":
             if not self._user.may_check_files:
                 cause = "it must run as the job's owner, so use `torsion rerun` or the Python API"
@@ -161,7 +163,7 @@ class Rerunner:
                 change_filter.check_proposal(self._ask, str(number_in(job_id)), proposal)
             except PbsError as error:
                 raise PbsError(error.code, f"{error.text} {job_id}", error.cause) from None
-            reply = self._ask(cast(RequestDict, message | {"approved": [proposal["digest"]]}))
+            reply = self._ask(cast("RequestDict", message | {"approved": [proposal["digest"]]}))
         if reply["type"] != "submitted":
             raise PbsError(1, f"{job_id} was changed meanwhile", "try again")
         warnings += reply["warnings"]
