@@ -1,5 +1,5 @@
 #!/bin/sh
-# Starts a throwaway cluster, counts the primes below a million on it, and removes it again.
+# Starts a throwaway cluster, counts the primes up to a million on it, and removes it again.
 set -eu
 examples=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d)
@@ -7,31 +7,29 @@ export TORSION_HOME="$scratch/home"
 trap 'torsion down --kill-jobs; cd /; rm -rf "$scratch"' EXIT
 trap 'exit 130' HUP INT TERM
 
-# `show` prints a command and runs it. It prints to a copy of stdout, so that $(show ...) captures
-# only the command's own output.
-exec 3>&1
+# `show` prints a command and runs it.
 show() {
-    printf '\n$ %s\n' "$*" >&3
+    printf '\n$ %s\n' "$*"
     "$@"
 }
 
-cp "$examples"/primes/*.pbs "$scratch"
+cp "$examples"/primes/* "$scratch"
 cd "$scratch"
 show torsion up --slots 4
 # The state directory has its own copies of the commands, which work wherever Torsion is installed.
 PATH="$TORSION_HOME/bin:$PATH"
 
-# Submit an array with a hold, and a job that adds up its results. Then release the array.
-array=$(show qsub -h count.pbs)
-echo "$array"
-total=$(show qsub -W "depend=afterokarray:$array" total.pbs)
-echo "$total"
-show qstat
-show qrls "$array"
+# The sweep has a row for each block of 100,000 numbers. Its last two rows are going to fail.
+awk 'BEGIN { print "first,last"; for (n = 0; n < 10; n++) print n * 100000 + 1 "," (n + 1) * 100000 }' > blocks.csv
+show head -n 4 blocks.csv
+show ./list-small 910
+show torsion run --csv blocks.csv -- ./count {first} {last}
+show torsion run --after count -- ./total
+show torsion wait count total || true
 
-# Wait for the total, by submitting a job that depends on it and blocking until that job ends.
-printf '\n$ echo true | qsub -z -N wait -W depend=afterok:%s,block=true\n' "$total"
-echo true | qsub -z -N wait -W "depend=afterok:$total,block=true"
-show qstat -t
-show cat count.o0-9 total.txt
+# Find the failures, fix their cause, and run only them again, with the job that waited for them.
+show torsion why count
+show ./list-small 1010
+show torsion rerun count --failed --with-dependants --wait
+show torsion logs total
 echo

@@ -56,7 +56,11 @@ ON_A_PERSONAL_CLUSTER = {
         "qmgr -c 'set server next_job_number = 42'; running $(echo sleep 99 | qsub)",
         {},
     ),
-    "diagnosis.md": ("", {}),
+    "sweeps.md": ("", {}),
+    "diagnosis.md": (
+        "qmgr -c 'set server next_job_number = 12'; running $(echo sleep 99 | qsub -N train)",
+        {},
+    ),
     "clients.md": ("", {}),
     "nodes.md": ("", {}),
     "queues.md": ("qmgr -c 'create queue gpu'", {"/usr/local/sbin": "'$PWD'"}),
@@ -117,7 +121,9 @@ def test_the_list_of_examples_that_are_tested_elsewhere_is_current():
 
 
 def test_the_readmes_first_example(make_cluster):
-    assert "hello from 0." in run_script(make_cluster(), runnable_examples("README.md")[0])
+    output = run_script(make_cluster(), runnable_examples("README.md")[0])
+    assert "[3] name=c\n      | wc: c.txt: No such file" in output
+    assert "1 1 6 c.txt\n" in output and "hello from 2." in output
 
 
 @pytest.mark.parametrize("page", ON_A_PERSONAL_CLUSTER)

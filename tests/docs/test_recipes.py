@@ -37,8 +37,10 @@ ON_A_PERSONAL_CLUSTER = {
         setup=CREATE_FAKE_JUPYTER,
         replacements={"mem=4gb": "mem=80mb"},
     ),
-    "parameter-sweep.md": Trial(r"\Arate=0.1 seed=1\n(.*\n){4}rate=0.01 seed=3\n"),
-    "pipeline.md": Trial("total: 45150"),
+    "parameter-sweep.md": Trial(
+        r"(?s)Indices: 5-6\n.*\[6\] dogs.txt has 20 lines; rate=0.1 seed=2\n"
+    ),
+    "pipeline.md": Trial(r"(?s)Indices: 3\n.*\n45150\n"),
     "long-job.md": Trial(
         r"\A" + "".join(f"step {step}\n" for step in range(1, 121)) + r"\Z",
         replacements={

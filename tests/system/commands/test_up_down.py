@@ -189,7 +189,8 @@ def test_qsub_and_qstat_import_nothing_slow(cluster):
 def test_the_demo_counts_primes_and_leaves_nothing(make_cluster):
     cluster = make_cluster()
     output = cluster.ok("sh", EXAMPLES / "demo.sh", env={"TMPDIR": str(cluster.work)})
-    assert "There are 78498 primes below 1000000." in output
+    assert "2 elements: exit status 3" in output
+    assert "There are 78498 primes up to 1000000." in output
     assert list(cluster.work.iterdir()) == []
 
     def from_demo(process):

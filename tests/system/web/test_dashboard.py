@@ -139,6 +139,18 @@ def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(
     web.stop()
 
 
+def test_a_sweeps_page_shows_its_failures_with_their_rows_as_text(cluster, page):
+    web = Web(cluster)
+    cluster.torsion("run", "--each", "-", "--", "ls", "{}", stdin=f"{MARKUP}\n.\n")
+    page.goto(web.link)
+    see(page, "No problems.")
+    page.goto(f"{web.url}/#/jobs/0")
+    see(page, f"[1] {MARKUP}")
+    see(page, "No such file")
+    assert not page.evaluate("window.ran") and not page.locator("main img").count()
+    web.stop()
+
+
 def test_nothing_that_the_browser_keeps_outlives_a_killed_web_process(cluster, page):
     killed, pasted = Web(cluster), cluster.ok("torsion", "api-token").strip()
     port = int(killed.url.rpartition(":")[2])

@@ -60,5 +60,7 @@ def test_a_faulty_file_is_refused_with_the_place(content, cause):
 
 
 def test_a_line_is_kept_byte_for_byte():
-    table = sweep_table.from_lines(b"\xef\xbb\xbf a\t\r\n\n\xff,'\n", "lines")
+    warnings = []
+    table = sweep_table.from_lines(b"\xef\xbb\xbf a\t\r\n\n\xff,'\n", "lines", warnings)
+    assert "ends in a space" in warnings[0]
     assert list(table.rows()) == [b" a\t\0", b"\xff,'\0"]

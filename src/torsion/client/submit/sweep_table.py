@@ -53,10 +53,14 @@ def combine(tables: Sequence[Table]) -> Table:
     return table
 
 
-def from_lines(content: bytes, source: str) -> Table:
+def from_lines(content: bytes, source: str, warnings: list[str]) -> Table:
     """Makes a row of each line that is not blank. `source` names the file in errors."""
-    lines = _as_text_file(content, source).splitlines()
-    return _table((LINE_COLUMN,), [line + b"\0" for line in lines if line.strip()], source)
+    lines = [line for line in _as_text_file(content, source).splitlines() if line.strip()]
+    # Such a space is most likely a slip, but it may be part of a file's name, so it has to stay.
+    if spaced := next((line for line in lines if line.endswith((b" ", b"\t"))), None):
+        shown = one_line(spaced[-100:])
+        warnings.append(f"a line of {source} ends in a space, which its value keeps: '{shown}'")
+    return _table((LINE_COLUMN,), [line + b"\0" for line in lines], source)
 
 
 def from_values(column: str, values: Iterable[object]) -> Table:

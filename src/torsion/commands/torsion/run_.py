@@ -39,7 +39,7 @@ def main(arguments: Namespace) -> int:
 def _read_tables(arguments: Namespace, warnings: list[str]) -> list[Table]:
     tables = []
     if arguments.each is not None:
-        tables.append(sweep_table.from_lines(*_read_file(arguments.each)))
+        tables.append(sweep_table.from_lines(*_read_file(arguments.each), warnings))
     if arguments.csv is not None:
         tables.append(sweep_table.from_csv(*_read_file(arguments.csv), warnings))
     return tables + [sweep_table.from_values(name, values) for name, values in arguments.param]

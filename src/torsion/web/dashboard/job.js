@@ -13,10 +13,14 @@ export function jobPage(app, encodedJobId) {
   const elementTable = pagedJobTable(app, `${path}/elements`);
   let job;
   let explanation;
+  let failures = { count: 0, groups: [] };
   let output = newOutputTail("Output");
 
   async function load(isCurrent) {
-    const [newJob, newExplanation] = await Promise.all([getJson(path), getJson(`${path}/why`)]);
+    const [newJob, newExplanation] = await Promise.all([
+      getJson(path),
+      getJson(`${path}/why`, { failures: false }),
+    ]);
     if (!isCurrent()) return;
     // A job that has started again writes a new file.
     if (newJob.starts !== job?.starts) output = newOutputTail(output.stream);
@@ -24,6 +28,7 @@ export function jobPage(app, encodedJobId) {
     explanation = newExplanation;
     if (job.elements) {
       await elementTable.load(isCurrent);
+      await loadFailures(job.elements.failed);
     } else if (job.user !== app.identity.user) {
       output.error = "Only the job's owner may read its output.";
     } else if (!output.isComplete) {
@@ -33,6 +38,12 @@ export function jobPage(app, encodedJobId) {
         output.error = error.message;
       }
     }
+  }
+
+  // Grouping the failures reads their error output, so it is repeated only if there are new ones.
+  async function loadFailures(count) {
+    if (count === failures.count) return;
+    failures = { count, groups: (await getJson(`${path}/why`)).failures };
   }
 
   async function readMoreOutput(isCurrent) {
@@ -102,6 +113,7 @@ export function jobPage(app, encodedJobId) {
         card("Timeline", null, timelineTable(explanation)),
         card("Usage", null, usageGauges(job)),
       ),
+      failures.groups.length > 0 && card("Failures", null, failureTable(failures.groups)),
       job.elements ? card("Elements", null, elementTable.view()) : outputCard(),
     ];
   }
@@ -137,10 +149,29 @@ function jobDetails(job) {
     ["GPUs", job.gpus],
     ["Nodes", job.nodes.join(", ")],
     ["Starts", job.starts > 1 && job.starts],
+    ["Retries", job.retries],
+    ["Row", describeRow(job.row)],
     ["Exit status", job.exit_status?.toString()],
     ["Output file", job.output_path],
     ["In the spool", job.output_spool],
   ]);
+}
+
+function describeRow(row) {
+  const values = Object.entries(row ?? {});
+  return values.map(([column, value]) => (column ? `${column}=${value}` : value)).join(" ");
+}
+
+function failureTable(groups) {
+  const describeExample = ({ index, row, error_lines }) =>
+    h("div", {}, `[${index}] ${describeRow(row)} `, h("code", {}, error_lines.at(-1)));
+  const rows = groups.map((group) => [
+    formatCount(group.count),
+    h(".wraps", {}, group.cause),
+    h(".wraps", {}, group.indices),
+    h(".wraps", {}, group.examples.map(describeExample)),
+  ]);
+  return table(["Elements", "Cause", "Indices", "Examples"], rows);
 }
 
 function timelineTable(explanation) {
