@@ -142,3 +142,20 @@ def test_refusals_name_their_job_and_lose_no_other(cluster, client):
     cluster.ok("torsion", "down")
     with pytest.raises(torsion.Unreachable, match="torsion up"):
         torsion.Client(cluster.home, patience_s=0).nodes()
+
+
+def test_a_sweep_is_run_looked_into_and_rerun(cluster, client):
+    command = ["sh", "-c", "echo {word} {n}; test {n} = 1"]
+    fields = {"rows": [{"word": "a b"}, {"word": Path("c")}], "params": {"n": range(1, 3)}}
+    array = client.run(command, key="once", **fields)
+    assert client.run(command, key="once", **fields) == array
+    assert client.wait("last").elements.failed == 2
+    assert b"".join(client.output(array, failed=True, prefix=True)) == b"[2] a b 2\n[4] c 2\n"
+    assert [(group.count, group.indices) for group in client.why(array).failures] == [(2, "2,4")]
+    again = client.wait(client.rerun(array, failed=True, resources={"retries": 1})).id
+    results = [(job.row, job.retries) for job in client.history(job_id=again)]
+    assert results == [({"word": "a b", "n": "2"}, 1), ({"word": "c", "n": "2"}, 1)]
+    assert client.show(array).reruns == [again]
+    assert client.job(client.run(command, resume=True, **fields)).elements.skipped == 2
+    with pytest.raises(torsion.PbsError, match="must be a list"):
+        client.run("ls -l")
