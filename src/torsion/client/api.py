@@ -1,12 +1,14 @@
 """The Python API."""
 
 import os
+import re
 import secrets
 import shlex
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from hashlib import sha256
 from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast
@@ -16,13 +18,15 @@ from msgspec.structs import replace
 
 from torsion.client import job_names, resource_use
 from torsion.client.api_session import ApiSession, pages
-from torsion.client.array_failures import group_failures
+from torsion.client.array_failures import advice_about, group_failures
 from torsion.client.array_results import (
     ArrayFiles,
     ArrayOutput,
     ArrayResults,
     ElementOutput,
+    FamilyResults,
     Letter,
+    last_of_each,
     with_prefixes,
 )
 from torsion.client.attach import CommandResult, run_in_job
@@ -43,7 +47,7 @@ from torsion.client.submit.user_context import ProgramContext, TokenContext, Use
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import one_line
-from torsion.pbs.ids import split_range
+from torsion.pbs.ids import number_in, split_range
 from torsion.protocol import api_types
 from torsion.protocol.addresses import token_name
 from torsion.protocol.api_types import Accepted, Event, Job, State
@@ -253,31 +257,42 @@ class Client:
         fold: bool = False,
         job_id: str = "",
         failed: bool = False,
+        with_reruns: bool = False,
     ) -> Iterator[Job]:
         """Yields the jobs and elements that ended between `since` and `until`.
 
         They are sorted by number and index, and start at the pair `first`. `name` is a shell
         pattern. `nodes` selects the jobs that ran on at least one of those nodes. `job_id` selects
         one job, or some of an array's elements, and `failed` those that did not succeed.
+        `with_reruns` takes each element of that job from whichever of its reruns ran it last.
 
         With `fold`, the elements of a huge array that were deleted while they waited come as one
         `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
         """
-        jobs = self._list_jobs(
+        list_ended = partial(
+            self._list_jobs,
             users=_as_list(users),
             groups=_as_list(groups),
             accounts=_as_list(accounts),
             nodes=_as_list(nodes),
-            target=self.resolve(job_id) if job_id else _as_queue(queue),
             name=name,
-            resume=first,
             history=True,
             elements=True,
             ended_after=max(1.0, since),
             ended_before=float(until),
-            fold=fold,
-            failed_only=failed,
         )
+        if with_reruns:
+            jobs = last_of_each(
+                (
+                    list_ended(target=member, resume=(number_in(member), first[1]))
+                    for member in self._family(job_id)
+                ),
+                index_of=lambda job: int(re.findall(r"\[([0-9]+)\]", job.id)[0]),
+                counts=lambda job: job.started_at is not None,
+            )
+        else:
+            target = self.resolve(job_id) if job_id else _as_queue(queue)
+            jobs = list_ended(target=target, resume=first, fold=fold, failed_only=failed)
         jobs = (
             job
             for job in jobs
@@ -340,7 +355,9 @@ class Client:
         (line,) = self._ask({"type": "explain", "job": self.resolve(job_id)})["lines"]
         explanation = json.decode(line, type=api_types.Explanation)
         if failures and explanation.has_failed_elements:
-            return replace(explanation, failures=self._failures(explanation.job_id))
+            groups = self._failures(explanation.job_id)
+            advice = [*advice_about(groups), *explanation.advice]
+            return replace(explanation, failures=groups, advice=advice)
         return explanation
 
     def output(
@@ -351,16 +368,20 @@ class Client:
         follow: bool = False,
         failed: bool = False,
         prefix: bool = False,
+        with_reruns: bool = False,
     ) -> Iterator[bytes]:
         """Yields your job's output from whichever host has it. `follow` goes on until it ends.
 
         An array's output is that of its elements, in order. `failed` leaves out what has not
-        failed, and `prefix` starts each line with its element's index.
+        failed, and `prefix` starts each line with its element's index. `with_reruns` is as for
+        `history`.
         """
         job_id = self.resolve(job_id)
         job = self.job(split_range(job_id)[0])
-        if job.elements or (prefix and "[" in job.id):
-            pieces = self.element_output(job_id, stream, follow=follow, failed=failed)
+        if job.elements or with_reruns or (prefix and "[" in job.id):
+            pieces = self.element_output(
+                job_id, stream, follow=follow, failed=failed, with_reruns=with_reruns
+            )
             return with_prefixes(pieces) if prefix else (piece.data for piece in pieces)
         if prefix:
             raise errors.UsageError(
@@ -379,6 +400,7 @@ class Client:
         *,
         follow: bool = False,
         failed: bool = False,
+        with_reruns: bool = False,
         first: int = 0,
     ) -> Iterator[ElementOutput]:
         """Like `output` for an array, but yields each piece with its index, from `first` on."""
@@ -391,7 +413,12 @@ class Client:
                 return bool(self.wait(element_id, timeout_s))
             return False
 
-        results = ArrayResults(self._ask, self.resolve(array_id))
+        if with_reruns and follow:
+            raise errors.UsageError("the output of several jobs cannot be followed together")
+        if with_reruns:
+            results: ArrayResults = FamilyResults(self._ask, self._family(array_id))
+        else:
+            results = ArrayResults(self._ask, self.resolve(array_id))
         output = ArrayOutput(results, self._files(results, stream), read_alone, has_ended_within)
         return output.read(first, failed_only=failed, follow=follow)
 
@@ -516,6 +543,13 @@ class Client:
     def _describe(self, job_id: str) -> api_types.JobDetails:
         (line,) = self._ask({"type": "describejob", "job": job_id})["lines"]
         return json.decode(line, type=api_types.JobDetails)
+
+    def _family(self, array_id: str) -> list[str]:
+        """Returns the ids of an array's original and of all the reruns of that, oldest first."""
+        details = self._describe(self._one_id(array_id))
+        if details.job.elements is None:
+            raise errors.UsageError("only the reruns of a whole array can be taken together")
+        return details.family
 
     def _finished_runs(self, job: Job) -> Iterator[FinishedRun]:
         if job.elements is None:

@@ -83,15 +83,23 @@ def group_failures(
         if errors and position < _MAX_GROUPS_READ:
             with closing(errors):
                 examples = list(_examples(group.first_results, errors, row_of))
-        cause = ": ".join(
-            filter(None, (_cause_of(group.status), group.comment.removeprefix("job killed: ")))
-        )
+        detail = group.comment.removeprefix("job killed: ").removeprefix("it ran out of memory: ")
+        cause = ": ".join(filter(None, (_cause_of(group.status), detail)))
         indices = format_ranges(group.ranges, _MAX_RANGES_SHOWN)
         nodes = dict(group.nodes.most_common())
         groups.append(
             FailureGroup(cause, group.status, group.nodes.total(), indices, nodes, examples)
         )
     return groups
+
+
+def advice_about(groups: list[FailureGroup]) -> Iterator[str]:
+    """Yields advice for those failures that a plain rerun would only repeat."""
+    statuses = {group.exit_status for group in groups}
+    if exit_status.OVER_MEMORY in statuses:
+        yield "Some elements need more memory. `torsion show` suggests how much, for --mem."
+    if exit_status.OVER_WALLTIME in statuses:
+        yield "Some elements need more time. `torsion show` suggests how much, for --time."
 
 
 def _cause_of(status: int | None) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import groupby, takewhile
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from heapq import merge
+from itertools import groupby, islice, takewhile
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from msgspec import convert
 
@@ -18,12 +19,14 @@ from torsion.protocol.streams.brokered_connection import BrokeredConnection
 if TYPE_CHECKING:
     from torsion.protocol.replies import ElementResult, ResultPage
 
+Item = TypeVar("Item")
 Letter = Literal["o", "e"]  # Standard output or standard error.
 # Some of a stream and the stream's whole size, or else why it cannot be read.
 Chunk = tuple[bytes, int] | str
 
 _REPLY_TIMEOUT_S = 40.0
 _MAX_CONNECTIONS = 16
+_FAMILY_PAGE_RESULTS = 500
 
 
 class ElementOutput(NamedTuple):
@@ -67,6 +70,45 @@ class ArrayResults:
             page = self.page(resume, failed_only=failed_only, letter=letter)
             yield page.results
             resume = page.resume
+
+
+class FamilyResults(ArrayResults):
+    """The elements of an array and its reruns. Each index comes from the last job that ran it."""
+
+    def __init__(self, ask: Ask, array_ids: list[str]) -> None:
+        """The oldest job comes first."""
+        super().__init__(ask, array_ids[-1])
+        self._members = [ArrayResults(ask, array_id) for array_id in array_ids]
+        self._member_by_index: dict[int, ArrayResults] = {}  # For the present page.
+
+    def element_id(self, index: int) -> str:
+        return self._member_by_index[index].element_id(index)
+
+    def pages(
+        self, lowest: int = 0, *, failed_only: bool = False, letter: Letter | None = None
+    ) -> Iterator[list[ElementResult]]:
+        def results_of(member: ArrayResults) -> Iterator[tuple[ElementResult, ArrayResults]]:
+            for page in member.pages(lowest, letter=letter):
+                yield from ((result, member) for result in page)
+
+        latest = last_of_each(map(results_of, self._members), lambda each: each[0].index)
+        wanted = (each for each in latest if not failed_only or each[0].exit_status)
+        while page := list(islice(wanted, _FAMILY_PAGE_RESULTS)):
+            self._member_by_index = {result.index: member for result, member in page}
+            yield [result for result, _ in page]
+
+
+def last_of_each(
+    sources: Iterable[Iterable[Item]],
+    index_of: Callable[[Item], int],
+    counts: Callable[[Item], bool] = lambda item: True,
+) -> Iterator[Item]:
+    """Merges sources that are in order of index, and keeps the last item that counts for each.
+
+    If no item of an index counts, the last one is kept all the same.
+    """
+    for _, group in groupby(merge(*sources, key=index_of), key=index_of):
+        yield max(reversed(list(group)), key=counts)
 
 
 class ArrayFiles:

@@ -1,7 +1,7 @@
 """Asking for a new job that is made from a stored one, and for those of its aborted dependants."""
 
-from collections.abc import Callable, Mapping
-from graphlib import TopologicalSorter
+from collections.abc import Callable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from msgspec import Struct
@@ -124,27 +124,52 @@ class Rerunner:
             raise UsageError(f"{old.job.id} is not one of your sweeps, so it cannot be resumed")
         earlier = resume.sweeps_like(self._ask, old.job.id)
         rows = resume.stored_rows(self._ask, old.job.id, old.columns)
-        return resume.rows_to_skip(self._ask, earlier, old.columns, rows, warnings)
+        return resume.rows_to_skip(self._ask, earlier, old.arguments, old.columns, rows, warnings)
 
     def _aborted_dependants(self, job: JobDetails) -> list[str]:
-        """Returns the jobs that were aborted behind this one, each after its own parents."""
-        parents_by_id: dict[str, list[str]] = {}
+        """Returns the jobs that were aborted behind this one, each after its own parents.
+
+        A job and its reruns are one stage of a pipeline, so only the newest of them is returned.
+        """
+        stage_by_id = dict.fromkeys(job.family, job.family[0])
+        newest_by_stage: dict[str, JobDetails] = {}
         unvisited = [job]
         while unvisited:
-            for dependant_id in unvisited.pop().aborted_dependants:
-                if dependant_id in parents_by_id:
-                    continue
-                try:
-                    dependant = self._describe(dependant_id)
-                except PbsError as error:
-                    if error.code not in (errors.UNKNOWN_JOB[0], errors.UNAUTHORIZED[0]):
-                        raise
-                    continue  # It has been purged, or belongs to another user.
-                if dependant.job.user == job.job.user:
-                    parents_by_id[dependant_id] = dependant.parents
+            for dependant in self._aborted_behind(unvisited.pop()):
+                stage = dependant.family[0]
+                if stage not in stage_by_id:
+                    stage_by_id |= dict.fromkeys(dependant.family, stage)
                     unvisited.append(dependant)
-        in_order = TopologicalSorter(parents_by_id).static_order()
-        return [job_id for job_id in in_order if job_id in parents_by_id]
+                earlier = newest_by_stage.get(stage)
+                if not earlier or number_in(earlier.job.id) < number_in(dependant.job.id):
+                    newest_by_stage[stage] = dependant
+        parents_by_stage = {
+            stage: [stage_by_id.get(parent, parent) for parent in dependant.parents]
+            for stage, dependant in newest_by_stage.items()
+            if stage != job.family[0]
+        }
+        try:
+            in_order = list(TopologicalSorter(parents_by_stage).static_order())
+        except CycleError:  # Only reruns with new dependencies can have made one.
+            in_order = sorted(parents_by_stage, key=number_in)
+        return [newest_by_stage[stage].job.id for stage in in_order if stage in parents_by_stage]
+
+    def _aborted_behind(self, job: JobDetails) -> Iterator[JobDetails]:
+        """Yields the owner's jobs that were aborted because of any job of this one's family."""
+        others = [job_id for job_id in job.family if job_id != job.job.id]
+        for member in (job, *self._describe_each(others)):
+            for dependant in self._describe_each(member.aborted_dependants):
+                if dependant.job.user == job.job.user:
+                    yield dependant
+
+    def _describe_each(self, job_ids: list[str]) -> Iterator[JobDetails]:
+        """Leaves out the jobs that have been purged, or that the user may not see."""
+        for job_id in job_ids:
+            try:
+                yield self._describe(job_id)
+            except PbsError as error:
+                if error.code not in (errors.UNKNOWN_JOB[0], errors.UNAUTHORIZED[0]):
+                    raise
 
     def _resubmit(self, job_id: str, fields: dict[str, Any], warnings: list[str]) -> str:
         message = {

@@ -210,6 +210,7 @@ class JobDetails(Struct, frozen=True, kw_only=True):
     dependencies: str  # Those that were never met, and any `aftercorr`, as for -W depend=.
     rerun_of: str | None
     reruns: list[str]
+    family: list[str]  # The job that was first submitted, and all that stem from it, in order.
     parents: list[str]  # The jobs that `dependencies` names.
     aborted_dependants: list[str]  # The jobs that waited for this one, and were aborted.
     attempts: list[Attempt]  # Empty for a whole array.

@@ -225,6 +225,7 @@ class Start(Order, tag="start"):
     # From protocol 2 on, the order for a parallel run carries only the node's own allocation. This
     # field then lists all the nodes, packed by `node_list`, without the numbers of their slots.
     node_list: bytes = b""
+    retry_count: int = 0  # How many attempts have failed and were retried before this run.
     has_retry_left: bool = False  # The job runs again if this run fails.
     row: tuple[bytes, ...] = ()  # The values of a sweep's element, for the run's first node.
 

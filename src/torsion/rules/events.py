@@ -71,8 +71,8 @@ class StoredRecords(Struct):
     variables: dict[int, bytes] = {}
     # These two are only for a job that is to be resubmitted.
     scripts: dict[int, bytes] = {}
-    # For that job and its parents: the jobs that reruns have made from each, newest first.
-    reruns: dict[int, list[Job]] = {}
+    # For that job and its parents: each one's original and all the reruns of that, newest first.
+    families: dict[int, list[Job]] = {}
     uploaded_values: dict[bytes, int] = {}  # By table: how many values of it the store has.
     # Why the request must be refused: the store has no room for it, or a record is damaged.
     failure: str = ""
@@ -83,7 +83,7 @@ class StoredRecords(Struct):
         self.specs = {}
         self.variables = {}
         self.scripts = {}
-        self.reruns = {}
+        self.families = {}
         self.uploaded_values = {}
         self.failure = ""
 

@@ -45,7 +45,7 @@ def erase_purged(store: Store, changes: Changes) -> None:
                 changes.specs[job.number] = erased_spec
                 changes.contents.update(contents)
             if spec.sweep:
-                changes.claim(TableClaim(spec.sweep.table, job.number, needed_until=0))
+                changes.claim(TableClaim(spec.sweep.table, job.number, needed_until=0.0))
                 changes.pruning = changes.pruning or _ONLY_UNCLAIMED_TABLES
     if changes.contents and _replaces_contents(changes):
         changes.cursors[ERASURE_CURSOR] = os.urandom(8)

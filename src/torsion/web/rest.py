@@ -171,8 +171,12 @@ class Jobs(Controller):
         return Response(client.script(job_id))
 
     @post("/{job_id:str}/rerun", exception_handlers=_DEEP_BODY, **_BLOCKING)
-    def rerun_job(self, client: Client, job_id: JobId, data: RerunRequest) -> Accepted:
-        """Makes a new job from one of yours, as `torsion rerun` does."""
+    def rerun_job(
+        self, request: auth.AnyRequest, client: Client, job_id: JobId, data: RerunRequest
+    ) -> Accepted:
+        """Makes a new job from one of yours, as `torsion rerun` does. The body may be `{}`."""
+        if "Idempotency-Key" in request.headers:
+            raise ClientException("A rerun takes no Idempotency-Key")
         return client.resubmit(job_id, data)
 
     @get("/{job_id:str}/logs", **_BLOCKING)
@@ -182,6 +186,7 @@ class Jobs(Controller):
         job_id: JobId,
         stream: api.Stream = "output",
         failed: bool = False,
+        with_reruns: bool = False,
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> LogPage:
@@ -191,7 +196,9 @@ class Jobs(Controller):
         """
         items: list[ElementLog] = []
         page_bytes = 0
-        pieces = client.element_output(job_id, stream, failed=failed, first=cursor or 0)
+        pieces = client.element_output(
+            job_id, stream, failed=failed, with_reruns=with_reruns, first=cursor or 0
+        )
         for index, of_one_element in groupby(pieces, key=lambda piece: piece.element):
             if len(items) == limit or page_bytes >= _MAX_LOG_PAGE_BYTES:
                 return LogPage(items, index)
@@ -249,6 +256,7 @@ def list_history(
     node: ShortText = "",
     job: ShortText = "",
     failed: bool = False,
+    with_reruns: bool = False,
     limit: Limit = 100,
     cursor: HistoryCursor = "0-0",
 ) -> HistoryPage:
@@ -266,6 +274,7 @@ def list_history(
         first=(number, index),
         job_id=job,
         failed=failed,
+        with_reruns=with_reruns,
     )
     found = list(islice(jobs, limit + 1))
     if len(found) <= limit:

@@ -48,7 +48,8 @@ def test_a_cluster_moves_to_postgresql_under_a_running_job(make_cluster, postgre
     cluster.ok("torsion", "up")
     cluster.output_of("true")
     running, _ = cluster.start_gated("-r", "n", then="exit 7")
-    cluster.qsub("echo $PBS_ARRAYID", "-t", "1-2", "-W", f"depend=afterany:{running}")
+    sweep = ("run", "--resume", "--after", f"afterany:{running}", "--param")
+    cluster.torsion(*sweep, "x=a,b", "--", "echo", "{x}")
     before = cluster.ok("qmgr", "-c", "print server"), cluster.ok("tracejob", "0")
     for bad, complaint in (
         ("mysql://a:hush@b", "is not such as"),
@@ -64,6 +65,8 @@ def test_a_cluster_moves_to_postgresql_under_a_running_job(make_cluster, postgre
     cluster.ok("torsion", "wait", "2[]")
     assert len(cluster.accounting("E")) == 4
     assert postgres.sql("SELECT count(*) FROM torsion.runs", url) == [(4,)]
+    cluster.torsion(*sweep, "x=b,c", "--wait", "--", "echo", "{x}")
+    assert [cluster.torsion("logs", array) for array in "23"] == ["a\nb", "c"]
 
     other = make_cluster()
     other.ok("torsion", "up")

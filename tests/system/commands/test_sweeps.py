@@ -42,6 +42,8 @@ def test_a_sweeps_failures_are_found_and_run_again(cluster):
     (cluster.work / "mended").touch()
     cluster.torsion("rerun", "fit", "--failed", "--wait")
     assert cluster.torsion("logs", "fit", "-p") == "[10] 1\n[20] 1\n[20] 2"
+    assert cluster.torsion("logs", "fit", "--with-reruns").split() == expected
+    assert cluster.torsion("logs", "0[]", "--with-reruns", "-e") == ""
     assert "skipped 30 rows" in cluster.run("torsion", "run", "--resume", *words).stderr
 
     (log,) = (cluster.work / "fit.o0").iterdir()
@@ -77,8 +79,8 @@ def test_output_is_collected_although_the_shepherd_was_killed(cluster):
 
 
 def test_a_retry_gets_more_time_and_keeps_the_failed_attempts_output(cluster):
-    script = "echo attempt $TORSION_ATTEMPT; [ $TORSION_ATTEMPT = 2 ] || sleep 999"
+    script = "echo retry $TORSION_RETRY; [ $TORSION_RETRY = 1 ] || sleep 999"
     options = ("--time", "1s", "--retries", "1", "--retry-time", "100", "-o", "out", "--wait")
-    assert cluster.torsion("run", *options, "--", "sh", "-c", script).endswith("attempt 2")
-    assert (cluster.work / "out.run1").read_text() == "attempt 1\n"
+    assert cluster.torsion("run", *options, "--", "sh", "-c", script).endswith("retry 1")
+    assert (cluster.work / "out.run1").read_text() == "retry 0\n"
     assert cluster.job("0")["Resource_List.walltime"] == "00:01:40"

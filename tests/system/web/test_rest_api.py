@@ -129,6 +129,9 @@ def test_a_sweep_is_submitted_looked_into_and_rerun(cluster, web):
     assert web.ask("history?job=last&failed=true")[1]["items"][0]["row"]["word"] == "<c>"
     assert web.ask("jobs/last/script")[1] == f"sh -c '{script}'\n"
     rerun_id = web.ask("jobs/last/rerun", "POST", {"failed": True})[1]["id"]
+    assert web.ask("jobs/last/rerun", "POST", {}, Idempotency_Key="one")[0] == 400
+    cluster.wait_for(rerun_id)
+    assert len(web.ask("jobs/last/logs?with_reruns=true")[1]["items"]) == 2
     details = web.ask("jobs/last/details")[1]
     assert (details["job"]["id"], details["indices"]) == (rerun_id, "2")
     assert web.ask("commands", "POST", body | {"resume": True})[1]["skipped"] == 1

@@ -6,6 +6,7 @@ import pytest
 
 from torsion.client.submit.command_template import parse_command
 from torsion.model.sweep import Sweep, variable_names
+from torsion.pbs.errors import UsageError
 
 COLUMNS = ("", "read depth")
 HOSTILE = b"""a  "b' $(echo c) `echo d` * \\ ; {} \n-e"""
@@ -34,13 +35,46 @@ def test_a_value_stays_within_its_argument(word, expected):
 
 @pytest.mark.parametrize("shell", ["sh -c", "env bash -e -o pipefail -c", "/bin/bash -uc"])
 @pytest.mark.parametrize(
-    "argument", ["{}", '"{}"', "'{}'", '"$(printf %s {})"', "\\\n{} # it's {read depth}"]
+    "argument",
+    [
+        "{}",
+        '"{}"',
+        "'{}'",
+        '"$(printf %s {})"',
+        "\"$(printf %s '{}')\"",
+        "\"`printf %s '{}'`\"",
+        "\"$(: $((1 << 2)); printf %s '{}')\"",
+        "\\\n{} # it's {read depth}",
+        '"$(sed 1d <<END\nit\'s\n{}\nEND\n)"',
+        "\"$(: <<-'END'\n\tit's\n\tEND\nprintf %s {})\"",
+    ],
 )
 def test_a_shell_never_reads_a_value_as_code(shell, argument):
     row = (HOSTILE, HOSTILE)
     words = command_for([*shell.split(), f"printf '<%s>' {argument}"], row)
     variables = dict(zip(variable_names(COLUMNS), row, strict=True)) | {b"PATH": b"/bin:/usr/bin"}
     assert subprocess.check_output(words, env=variables) == b"<%b>" % HOSTILE
+
+
+def test_a_number_can_be_used_in_a_shells_arithmetic():
+    words = command_for(["sh", "-c", "echo $(({} * {#}))"], (b"6", b""))
+    variables = {"TORSION_VALUE": "6", "PBS_ARRAYID": "7"}
+    assert subprocess.check_output(words, env=variables) == b"42\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["{dose (ml)}"],
+        ["{2thet}"],
+        ["{seed:03d}"],
+        ["{/.}"],
+        ["sh", "-c", "python3 - <<'END'\nprint({seed})\nEND"],
+    ],
+)
+def test_a_placeholder_that_would_not_be_replaced_is_refused(words):
+    with pytest.raises(UsageError):
+        parse_command(words, ("dose (mg)", "2theta", "seed"))
 
 
 def test_a_script_that_is_only_a_placeholder_runs_the_row():

@@ -34,6 +34,8 @@ def test_a_spreadsheets_file_gives_the_same_as_a_clean_one(content):
 
 def test_values_may_hold_delimiters_quotes_and_line_ends():
     assert read(b'a;b\n1,5;"x;""y""\nz"\n')[1] == ("1,5", 'x;"y"\nz')
+    assert read(b"weight, kg;height, m\n1,5;2,5\n")[1] == ("1,5", "2,5")
+    assert read(b"id,note;remark\n1,a\n")[1] == ("1", "a")
     assert read(b"rate\n0,5\n1,5\n") == [("rate",), ("0,5",), ("1,5",)]
 
 

@@ -58,6 +58,11 @@ def test_a_dry_run_shows_the_first_commands_and_submits_nothing(site):
         ("-r n --retries 1 -- true", "never runs twice"),
         ("--after nothing -- true", "nothing"),
         ("--after= -- true", "did an earlier submission fail?"),
+        ("--mem 1gb -l walltime=9,mem=2gb -- true", "mem is given both"),
+        ("--csv t.csv -o out/{n} -- echo {n}", "placeholders work only in the command"),
+        ("--csv t.csv -o t.csv -- echo {n}", "t.csv is a file"),
+        ("echo --dry-run", "--dry-run comes after the command"),
+        ("--nonsense -- true", "see torsion run --help"),
         ("-l mem=lots -- true", "mem"),
     ],
 )
@@ -106,6 +111,21 @@ def test_resume_goes_by_the_latest_result_and_only_by_ones_own(site, alice, bob)
     assert "skipped 1 row " in alice.run(*words).stderr
     assert "skipped 0 rows" in bob.run(*words).stderr
     assert "skipped 2 rows" in alice.run("torsion", "rerun", "0[]", "--resume").stderr
+
+
+def test_a_row_that_has_moved_runs_again_if_the_command_uses_its_index(site, rows_run):
+    words = ("run", "--each", "-", "--resume", "--", "cp", "{}", "out.{#}")
+    site.torsion(*words, stdin="a\nb\n")
+    site.torsion(*words, stdin="a\nnew\nb\n")
+    assert rows_run == ["a", "b", "new", "b"]
+
+
+def test_following_a_sweep_whose_rows_are_in_another_order_gets_a_warning(site):
+    site.torsion("run", "--param", "x=a,b,c", "--", "echo", "{x}")
+    for values, is_suspect in (("a,b,c", False), ("d,e", False), ("a,c", True)):
+        words = ("--param", f"x={values}", "--after", "aftercorr:0", "--", "ls", "{x}")
+        result = site.run("torsion", "run", *words)
+        assert not result.returncode and ("by index" in result.stderr) == is_suspect
 
 
 def test_a_skipped_row_counts_as_a_success_for_its_namesake(site, rows_run):

@@ -12,6 +12,7 @@ from torsion.client.submit.submit_message import SubmitDraft
 from torsion.client.submit.user_context import UserContext
 from torsion.pbs import errors, input_limits, qsub_option_table
 from torsion.pbs.directives import clean_script
+from torsion.pbs.escaping import one_line
 from torsion.pbs.getopt import parse_options
 
 
@@ -113,6 +114,8 @@ class MessageBuilder:
             if "arguments" in message:
                 raise errors.UsageError("a command takes its arguments directly, and not with -F")
             message |= self._command.fields
+            if "sweep" in message and self._user.may_check_files:
+                _check_directories(message)
         return PreparedJob(options, message)
 
     def _read_or_reuse(self, script: bytes, line: _CommandLine, warnings: list[str]) -> PreparedJob:
@@ -188,6 +191,15 @@ def _add_name_and_variables(message: dict[str, Any], job: JobRequest) -> None:
         message["variables"] = message["variables"] | {
             _encode(as_word(name)): _encode(as_word(value)) for name, value in job.variables.items()
         }
+
+
+def _check_directories(message: dict[str, Any]) -> None:
+    """Refuses a sweep whose output could not be collected, because a file is in the way."""
+    for stream in ("output", "error"):
+        path = message.get(f"{stream}_path")
+        if path and not message.get(f"{stream}_host") and os.path.isfile(path):
+            cause = "a sweep's output is collected in a directory"
+            raise errors.UsageError(f"{one_line(path)} is a file", cause)
 
 
 def _header(script: bytes) -> bytes:

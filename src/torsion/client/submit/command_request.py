@@ -1,9 +1,11 @@
 """A command or a sweep as `torsion run` and the APIs take it, and its way to the server."""
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, TypedDict
 
@@ -95,6 +97,7 @@ class PreparedCommand:
                 example = f"{{{self.table.columns[0]}}}"
                 text = f"the command has no placeholder such as {example}"
                 self.warnings.append(f"{text}, so it gets the values only in variables")
+            self._check_options(self.table)
         elif request.resume or request.limit is not None:
             raise UsageError("only a sweep can be resumed, or have a limit on running elements")
 
@@ -104,9 +107,8 @@ class PreparedCommand:
             return []
         arguments = list(map(os.fsencode, self.words))
         earlier = resume.find_sweeps(ask, arguments, os.fsencode(self._directory(user)))
-        return resume.rows_to_skip(
-            ask, earlier, self.table.columns, self.table.rows(), self.warnings
-        )
+        columns, rows = self.table.columns, self.table.rows()
+        return resume.rows_to_skip(ask, earlier, self.words, columns, rows, self.warnings)
 
     def submit(
         self, ask: Ask, user: UserContext, submit_filter: str | None, key: str | None
@@ -121,6 +123,7 @@ class PreparedCommand:
         digest = sha256(msgpack.encode(fields["arguments"]))
         skipped = self.skipped_rows(ask, user)
         if table := self.table:
+            self._compare_with_followed(ask, table)
             name = os.urandom(16)
             for blocks in _messages(table):
                 ask({"type": "uploadrows", "table": name, "blocks": blocks})
@@ -140,6 +143,29 @@ class PreparedCommand:
         warnings = [*self.warnings, *self._program_warnings(user), *submitted.warnings]
         return Accepted(submitted.result, warnings, resume.count_rows(skipped))
 
+    def _check_options(self, table: Table) -> None:
+        request = self._request
+        options = [as_word(word) for word in request.options]
+        if "-t" in options or "-J" in options:
+            raise UsageError("a sweep's indices are the numbers of its rows, so it takes no -t")
+        for word in map(as_word, (*options, request.output or "", request.error or "")):
+            for name in (*table.columns, "#"):
+                if f"{{{name}}}" in word.replace("${", ""):
+                    text = f"{{{name}}} in {one_line(word)} would not be replaced"
+                    raise UsageError(text, "placeholders work only in the command")
+
+    def _compare_with_followed(self, ask: Ask, table: Table) -> None:
+        """Warns if a sweep that this one follows with `aftercorr` has its rows in another order."""
+        for number in re.findall(r"aftercorr:([0-9]+)", str(self._request.depend)):
+            # The other array may be no sweep, or have other columns. Then there is no telling.
+            with suppress(PbsError, ValueError):
+                theirs = resume.stored_rows(ask, number, table.columns)
+                pairs = enumerate(zip(table.rows(), theirs, strict=False), 1)
+                index, row = next(((n, own) for n, (own, other) in pairs if own != other), (0, b""))
+                if index and row in resume.stored_rows(ask, number, table.columns):
+                    text = f"row {index} has another index in job {number}"
+                    self.warnings.append(f"{text}, and aftercorr pairs elements by index")
+
     def _tables_of_request(self) -> Iterator[Table]:
         request = self._request
         if request.each is not None:
@@ -147,7 +173,8 @@ class PreparedCommand:
         if request.rows is not None:
             yield sweep_table.from_dicts(request.rows)
         if request.csv is not None:
-            yield sweep_table.from_csv(os.fsencode(as_word(request.csv)), "`csv`", self.warnings)
+            content = os.fsencode(as_word(request.csv))
+            yield sweep_table.from_csv(content, "the text in `csv`", self.warnings)
         if not isinstance(request.params, Mapping):
             raise UsageError("params must be a dictionary of lists")
         for name, values in request.params.items():

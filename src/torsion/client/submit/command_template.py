@@ -8,7 +8,9 @@ variable instead.
 import os
 import re
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 
+from torsion.client.submit import shell_script
 from torsion.model.sweep import INDEX_PART, Argument, variable_names
 from torsion.pbs.errors import UsageError
 from torsion.pbs.escaping import listed, one_line
@@ -17,9 +19,10 @@ _INDEX_NAME = "#"
 _MAX_NAMES_SHOWN = 30
 # Braces around anything else, as in `{1..3}`, `[0-9]{4}`, `{print $1}` or JSON, are plain text.
 _LOOKS_LIKE_A_NAME = r"[^\W\d](?:[\w .-]*\w)?"
+_OF_GNU_PARALLEL = (".", "/", "//", "/.", "%")
+_WITH_FORMAT = r"(.*):[<>^+0-9.]*[0-9][dfgs]?"  # As Python has it, in `{seed:03d}`.
 _SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "zsh"))
 _SHELL_OPTIONS_WITH_VALUES = ("--rcfile", "--init-file")
-_QUOTE_OR_ESCAPE = re.compile(r"""\\.|['"]|(?<!\S)#[^\n]*""", re.DOTALL)
 
 # Text, or the position of a column.
 _Part = str | int
@@ -33,7 +36,7 @@ def parse_command(words: Sequence[str], columns: tuple[str, ...]) -> tuple[Argum
         parts = list(_split(word, columns, in_shell=position in scripts))
         # A script that is nothing but a placeholder is meant to be run: the rows are commands.
         if position in scripts and len(parts) > 1:
-            parts = ["".join(_with_variables(parts, columns))]
+            parts = [_as_script(parts, columns)]
         command.append(
             tuple(os.fsencode(part) if isinstance(part, str) else part for part in parts)
         )
@@ -51,10 +54,12 @@ def uses_values(command: tuple[Argument, ...]) -> bool:
 
 def _split(word: str, columns: tuple[str, ...], *, in_shell: bool) -> Iterator[_Part]:
     """Yields the parts of a word. `{{name}}` stands for the text `{name}`."""
-    names = "|".join((*map(re.escape, columns), _INDEX_NAME, _LOOKS_LIKE_A_NAME, ""))
+    names = "|".join((*map(re.escape, columns), "[^{}]*"))
     start = 0
     for match in re.finditer(rf"\{{(\{{(?:{names})\}})\}}|\{{({names})\}}", word):
         escaped, name = match.groups()
+        if not _is_meant_as_placeholder(escaped[1:-1] if escaped else name, columns):
+            continue
         # `${HOME}` belongs to some shell. In a script, so does `${name}` if a column has that name.
         follows_dollar = word[: match.start()].endswith("$")
         if follows_dollar and (in_shell or name not in columns):
@@ -65,6 +70,23 @@ def _split(word: str, columns: tuple[str, ...], *, in_shell: bool) -> Iterator[_
         start = match.end()
     if start < len(word):
         yield word[start:]
+
+
+def _is_meant_as_placeholder(name: str, columns: tuple[str, ...]) -> bool:
+    """Whether the text between two braces is a placeholder, or a mistaken attempt at one."""
+    if name in ("", _INDEX_NAME, *columns, *_OF_GNU_PARALLEL):
+        return True
+    with_format = re.fullmatch(_WITH_FORMAT, name)
+    return bool(
+        re.fullmatch(_LOOKS_LIKE_A_NAME, name)
+        or (with_format and with_format[1] in (_INDEX_NAME, *columns))
+        # A typing error in a name with unusual characters. `{$name}` is code, as in awk.
+        or ("$" not in name and get_close_matches(name, _unusual(columns), cutoff=0.75))
+    )
+
+
+def _unusual(columns: tuple[str, ...]) -> list[str]:
+    return [column for column in columns if not re.fullmatch(_LOOKS_LIKE_A_NAME, column)]
 
 
 def _position_of(name: str, columns: tuple[str, ...]) -> int:
@@ -96,36 +118,10 @@ def _shell_script_positions(words: Sequence[str]) -> Iterator[int]:
                 next(later_words, None)
 
 
-def _with_variables(parts: list[_Part], columns: tuple[str, ...]) -> Iterator[str]:
-    """Yields a shell's script, with each placeholder replaced by a reference to its variable."""
-    names = [name.decode() for name in variable_names(columns)] + ["PBS_ARRAYID"]
-    open_quote = ""
-    for part in parts:
-        if isinstance(part, str):
-            open_quote = _quote_after(part, open_quote)
-            yield part
-            continue
-        # This form gives one word both inside and outside double quotes.
-        reference = f'${{{names[part]}+"${names[part]}"}}'
-        yield f"'{reference}'" if open_quote == "'" else reference
-
-
-def _quote_after(text: str, open_quote: str) -> str:
-    """Returns the quote that is open after some text of a script, or an empty string if none is."""
-    position = 0
-    while position < len(text):
-        if open_quote == "'":
-            position = text.find("'", position) + 1
-            if not position:
-                break
-            open_quote = ""
-        elif match := _QUOTE_OR_ESCAPE.search(text, position):
-            is_quoted_hash = open_quote and match[0].startswith("#")
-            position = match.start() + 1 if is_quoted_hash else match.end()
-            if match[0] == open_quote:
-                open_quote = ""
-            elif not open_quote and match[0] in ("'", '"'):
-                open_quote = match[0]
-        else:
-            break
-    return open_quote
+def _as_script(parts: list[_Part], columns: tuple[str, ...]) -> str:
+    """Returns a shell's script, with each placeholder replaced by a reference to its variable."""
+    names = dict(enumerate(map(bytes.decode, variable_names(columns))))
+    names[INDEX_PART] = "PBS_ARRAYID"
+    script = "".join(part if isinstance(part, str) else shell_script.GAP for part in parts)
+    variables = [names[part] for part in parts if isinstance(part, int)]
+    return shell_script.with_references(script, variables)

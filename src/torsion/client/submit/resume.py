@@ -2,7 +2,7 @@
 
 Rows are compared by their values, so they may have moved within the table. A row that the table has
 several times is told apart by which of those it is. If a row has run more than once, its latest
-result counts.
+result counts. If the command uses an element's index, a row that has moved counts as a new one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,20 +32,22 @@ def sweeps_like(ask: Ask, job_id: str) -> list[str]:
 def rows_to_skip(
     ask: Ask,
     earlier_ids: Sequence[str],
+    command: Sequence[str],
     columns: Sequence[str],
     rows: Iterable[bytes],
     warnings: list[str],
 ) -> Spans:
     """Returns the indices of those rows that have succeeded in the earlier sweeps."""
+    uses_index = any("{#}" in word or "PBS_ARRAY" in word for word in command)
     succeeded: set[bytes] = set()
     for job_id in earlier_ids:
-        if _apply_results(ask, job_id, columns, succeeded):
+        if _apply_results(ask, job_id, columns, _RowIdentifier(uses_index), succeeded):
             text = f"{job_id} has not ended yet; the rows that it has yet to finish are not skipped"
             warnings.append(text)
     spans: Spans = []
     if not succeeded:
         return spans
-    identify = _RowIdentifier()
+    identify = _RowIdentifier(uses_index)
     for index, row in enumerate(rows, 1):
         if identify(row) in succeeded:
             start = spans.pop()[0] if spans and spans[-1][1] == index else index
@@ -54,8 +56,10 @@ def rows_to_skip(
 
 
 def stored_rows(ask: Ask, job_id: str, columns: Sequence[str]) -> Iterator[bytes]:
-    """Yields the rows of a stored sweep."""
+    """Yields the rows of a stored sweep. Raises ValueError if that has other columns."""
     for page in pages(ask, {"type": "listrows", "job": job_id}):
+        if sorted(page["columns"]) != sorted(columns):
+            raise ValueError(f"{job_id} has other columns")
         yield from _rows_in(page, columns)
 
 
@@ -66,18 +70,24 @@ def count_rows(spans: Spans) -> int:
 class _RowIdentifier:
     """Gives each row of one table a key, which differs from that of every earlier row."""
 
-    def __init__(self) -> None:
+    def __init__(self, uses_index: bool) -> None:
+        self._uses_index = uses_index
+        self._index = 0
         self._times_seen: dict[bytes, int] = {}
 
     def __call__(self, row: bytes) -> bytes:
+        if self._uses_index:
+            self._index += 1
+            return b"%s%d" % (row, self._index)
         times = self._times_seen.get(row, 0)
         self._times_seen[row] = times + 1
         return b"%s%d" % (row, times) if times else row
 
 
-def _apply_results(ask: Ask, job_id: str, columns: Sequence[str], succeeded: set[bytes]) -> bool:
+def _apply_results(
+    ask: Ask, job_id: str, columns: Sequence[str], identify: _RowIdentifier, succeeded: set[bytes]
+) -> bool:
     """Updates `succeeded` from one earlier sweep. Returns whether that sweep is still going on."""
-    identify = _RowIdentifier()
     is_unfinished = False
     for page in pages(ask, {"type": "listrows", "job": job_id}):
         if sorted(page["columns"]) != sorted(columns):

@@ -7,7 +7,7 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ from torsion.pbs.text_encoding import to_utf8
 
 LINE_COLUMN = ""  # The one column of a table of plain lines. Its placeholder is `{}`.
 
-_DELIMITERS = ",;\t"
+# If several fit, the first is taken, because a comma is the likeliest to be part of a value.
+_DELIMITERS = "\t;,"
 
 
 class Table(NamedTuple):
@@ -90,18 +91,15 @@ def from_csv(content: bytes, source: str, warnings: list[str]) -> Table:
     delimiters = _DELIMITERS
     if text.startswith("sep=") and text[5:6] in ("\r", "\n"):
         delimiters, text = text[4], text[5:]  # Excel's own way to name the delimiter.
-    column_counts = {
-        each: len(next(_records(text, each, source), (0, []))[1]) for each in delimiters
-    }
-    failures = []
-    # If the header leaves a choice, as when it has one column, the rows decide.
-    for delimiter, count in column_counts.items():
-        if count == max(column_counts.values()):
-            try:
-                return _read_csv(text, delimiter, source, warnings)
-            except UsageError as failure:
-                failures.append(failure)
-    raise failures[0]
+    delimiter = max(delimiters, key=lambda each: _fitness(text, each, source))
+    return _read_csv(text, delimiter, source, warnings)
+
+
+def _fitness(text: str, delimiter: str, source: str) -> tuple[bool, bool, int]:
+    """Rates a delimiter. It should divide the header, and give the first rows as many values."""
+    widths = [len(values) for _, values in islice(_records(text, delimiter, source), 100)] or [0]
+    is_even = len(set(widths)) == 1
+    return widths[0] > 1, is_even, 0 if is_even else widths[0]
 
 
 def _read_csv(text: str, delimiter: str, source: str, warnings: list[str]) -> Table:

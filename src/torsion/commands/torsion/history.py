@@ -8,6 +8,8 @@ from torsion.client.api import Client
 from torsion.commands.common.tables import Column, Row
 from torsion.commands.torsion.argument_types import past_moment
 from torsion.commands.torsion.support import finished_jobs
+from torsion.commands.torsion.support.finished_jobs import say_if_partial
+from torsion.pbs.errors import UsageError
 from torsion.pbs.escaping import describe_row
 from torsion.pbs.ids import parse_id, split_range
 from torsion.pbs.units import format_duration
@@ -70,11 +72,25 @@ def main(arguments: Namespace) -> int:
     job_ids = [client.resolve(job) for job in arguments.jobs]
     if arguments.since is None:
         arguments.since = past_moment("all" if job_ids else "7d")
+    if arguments.with_reruns and not job_ids:
+        raise UsageError("--with-reruns needs a job")
+    if not (arguments.with_reruns or arguments.failed):
+        for job_id in job_ids:
+            say_if_partial(client, client.job(split_range(job_id)[0]))
     headings = _sweep_headings(client, job_ids)
     # An export of a sweep must have every row.
-    fold = not (arguments.elements or (headings and arguments.format != "table"))
+    fold = not (
+        arguments.elements or arguments.with_reruns or (headings and arguments.format != "table")
+    )
     jobs = chain.from_iterable(
-        finished_jobs.fetch(client, arguments, fold=fold, job_id=job_id, failed=arguments.failed)
+        finished_jobs.fetch(
+            client,
+            arguments,
+            fold=fold,
+            job_id=job_id,
+            failed=arguments.failed,
+            with_reruns=arguments.with_reruns,
+        )
         for job_id in job_ids or [""]
     )
     rows = (_row(job, arguments.format, headings) for job in jobs)

@@ -9,6 +9,7 @@ from argparse import ArgumentParser
 from torsion.commands.torsion import argument_types
 
 _JOB_HELP = "a job's id, the name of one of your jobs, or `last`"
+_WITH_RERUNS_HELP = "take each element from whichever rerun of the array ran it last"
 
 
 def add_run(parser: ArgumentParser) -> None:
@@ -103,6 +104,7 @@ def add_logs(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-p", "--prefix", action="store_true", help="start each line with its element's index"
     )
+    parser.add_argument("--with-reruns", action="store_true", help=_WITH_RERUNS_HELP)
 
 
 def add_attach(parser: ArgumentParser) -> None:
@@ -126,6 +128,7 @@ def add_history(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--elements", action="store_true", help="list each deleted element of a huge array"
     )
+    parser.add_argument("--with-reruns", action="store_true", help=_WITH_RERUNS_HELP)
     _add_finished_job_filters(parser, default_since=None, since_help="7d, or with a JOB `all`")
     _add_output_formats(parser)
 
@@ -206,6 +209,7 @@ def _add_request_options(parser: ArgumentParser) -> None:
         ("-W", "ATTRIBUTES", "attributes, as for qsub"),
         ("-v", "VARIABLES", "more variables, as for qsub"),
         ("-r", "y|n", "whether the job may be run again if its node is lost"),
+        ("-j", "oe", "join standard error to standard output"),
         ("-o", "PATH", "where standard output goes; for a sweep, a directory"),
         ("-e", "PATH", "where standard error goes; for a sweep, a directory"),
     ):

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from torsion.client.api import Client, Stream
 from torsion.client.task_client import write_out
+from torsion.commands.torsion.support.finished_jobs import say_if_partial
 from torsion.commands.torsion.support.messages import say
 from torsion.commands.torsion.support.waiting import say_what_happened
 from torsion.pbs.ids import split_range
@@ -19,8 +20,15 @@ def main(arguments: Namespace) -> int:
         say(client.why(job.id, failures=False).summary)  # This explains why there is no output.
     stream: Stream = "error" if arguments.error else "output"
     pieces = client.output(
-        job_id, stream, follow=arguments.follow, failed=arguments.failed, prefix=arguments.prefix
+        job_id,
+        stream,
+        follow=arguments.follow,
+        failed=arguments.failed,
+        prefix=arguments.prefix,
+        with_reruns=arguments.with_reruns,
     )
+    if not (arguments.with_reruns or arguments.failed):
+        say_if_partial(client, job)
     for data in pieces:
         write_out(sys.stdout.fileno(), data)
     if arguments.follow and job.state != "complete":

@@ -209,6 +209,7 @@ class LaunchSpecBuilder:
         variables.update(zip(self._row_variables, order.row, strict=False))
         variables[b"TMPDIR"] = paths.tmpdir
         variables[b"TORSION_ATTEMPT"] = b"%d" % order.run.attempt
+        variables[b"TORSION_RETRY"] = b"%d" % order.retry_count
         if order.origin:
             variables[RESTART_VARIABLE] = b"%d" % (order.start_count - 1)
         if self.spec.checkpoint_method:

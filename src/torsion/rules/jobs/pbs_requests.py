@@ -9,8 +9,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torsion.model.job_refusal import JobRefused
-from torsion.pbs import job_messages, refusals
+from torsion.pbs import errors, job_messages, refusals
 from torsion.pbs.errors import PbsError
+from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import parse_id, split_range
 from torsion.protocol.replies import Done, Problem, SubmitResults, Submitted
 from torsion.protocol.requests import Alter, Change, Resubmit, Submit, SubmitMany, UploadRows
@@ -80,7 +81,12 @@ def resubmit(
     """Makes a new job from a stored one, or proposes that job to the submit filter."""
     server = cluster.server
     ref = parse_id(split_range(message.job)[0], server.name)
-    old = selection.named_job(cluster.jobs.get(ref.number) or stored.jobs.get(ref.number), ref)
+    try:
+        old = selection.named_job(cluster.jobs.get(ref.number) or stored.jobs.get(ref.number), ref)
+    except PbsError as error:
+        raise errors.refusal(
+            errors.UNKNOWN_JOB, error.cause, detail=one_line(message.job)
+        ) from None
     with refusals.in_torque_words():
         request = job_messages.resubmit_request(message, server, caller.user, caller.host)
         rerun = resubmit_job.Resubmission(cluster, caller, old, request, stored)

@@ -143,10 +143,12 @@ def _enter(
         check_feasible(cluster, fitted)
     _check_enabled(spec, queue)
     queue_limits.check_capacity(cluster, job, spec, queue)
-    is_new_follower = job.array and job.array.follows and job.number not in cluster.jobs
+    # A new array does not have the holds for its namesakes yet.
+    array, is_new = job.array, job.number not in cluster.jobs
+    awaits_namesakes = array and array.follows and (is_new or not array.ready())
     if (
         routed
-        and (job.dependent or is_new_follower)
+        and (job.dependent or awaits_namesakes)
         and (queue.max_queuable or queue.max_user_queuable)
     ):
         # It could take the queue's last place, which a job that it waits for needs.

@@ -3,18 +3,22 @@
 The new job has the old job's script, variables, rows and options. It is admitted like any other
 job, so it gets the present defaults of its queue. It keeps the dependencies that the old job never
 had met, but where the other job has been rerun since, it waits for that rerun.
+
+What has failed is judged by the latest result in the old job's family. Of an array's indices that
+do not run again, the new job notes those that have succeeded as skipped. Only the rerun of a
+dependant also lists those that have failed, so that a pipeline never seems whole when it is not.
 """
 
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Condition, Dependency, Job, JobSpec
-from torsion.model.job_array import JobArray
+from torsion.model.job_array import Cancellation, JobArray
 from torsion.model.job_refusal import JobRefused, JobWarning, Reason
 from torsion.model.job_request import Dependencies, DependencyTerm, HoldKind, ResubmitRequest
 from torsion.model.ranges import Ranges
 from torsion.model.settings import Queue
-from torsion.pbs import input_limits
+from torsion.pbs import exit_status, input_limits
 from torsion.pbs.environment import split_variables
 from torsion.pbs.escaping import counted
 from torsion.rules import permissions
@@ -28,6 +32,7 @@ from torsion.rules.jobs import (
 )
 from torsion.rules.jobs.element_dependencies import DEPENDENCY_COMMENT_START
 from torsion.rules.jobs.job_draft import JobDraft
+from torsion.rules.jobs.latest_results import LatestResults
 from torsion.rules.state import Cluster
 
 
@@ -55,6 +60,10 @@ class Resubmission:
         if self.old_spec.interactive:
             raise _nothing(f"{self._old_id} is an interactive job")
         self._variables = split_variables(stored.variables[old.number])
+        # A job whose record was lost may no longer be an array, as its relatives are.
+        family = stored.families[old.number]
+        self._family = [job for job in family if (job.array is None) == (old.array is None)]
+        self._left_out: list[Cancellation] = []  # The failures that do not run again.
         self._queue = self._choose_queue()
         self._draft = self._make_draft()
         self._plan = self._plan_dependencies()
@@ -77,16 +86,29 @@ class Resubmission:
         job_id = cluster.job_id(draft.job)
         cluster.record(HistoryKind.RESUBMITTED, old, job_id)
         cluster.record(HistoryKind.NOTED, draft.job, f"it is a rerun of {self._old_id}")
-        dependencies.carry_out(cluster, draft.job, self._plan)
         warnings = draft.warnings
+        if draft.job.array and self._left_out:
+            self._account_for_left_out(draft.job.array, warnings)
+        dependencies.carry_out(cluster, draft.job, self._plan)
         if old.outcome is None and not self._request.aborted_only:
             warnings.append(JobWarning(f"{self._old_id} has not ended yet, and goes on"))
         array = draft.job.array
         if array and array.cancellations:
             count = counted(len(array.unsuccessful(array.every)), "element")
-            text = f"{count} of {job_id} cannot run, because what they wait for has failed"
+            text = f"{count} of {job_id} will not run; `torsion why` gives the reason"
             warnings.append(JobWarning(text))
         return submit_job.AcceptedJob(job_id, warnings, None)
+
+    def _account_for_left_out(self, array: JobArray, warnings: list[JobWarning]) -> None:
+        if self._request.aborted_only:
+            for reason in self._left_out:
+                array.every |= reason.positions
+                array.cancel(reason.positions, reason)
+            lowest = array.unsuccessful(array.every).lowest
+            array.failure = (array.index(lowest), exit_status.DELETED)
+        else:
+            count = counted(sum(len(reason.positions) for reason in self._left_out), "element")
+            warnings.append(JobWarning(f"the new job leaves out {count} that did not succeed"))
 
     def _choose_queue(self) -> Queue:
         """A job that was routed to its queue is routed again, since its request may be new."""
@@ -156,8 +178,7 @@ class Resubmission:
                 raise _nothing(f"{self._old_id} has not ended yet")
             if outcome.exit_status == 0:
                 raise _nothing(f"{self._old_id} has succeeded")
-        if request.aborted_only:
-            for rerun in self._stored.reruns[self._old.number]:
+            for rerun in self._later_than(self._old.number):
                 if rerun.outcome is None or rerun.outcome.exit_status == 0:
                     raise _nothing(
                         f"{self._old_id} has been rerun as {self._cluster.job_id(rerun)}"
@@ -165,43 +186,52 @@ class Resubmission:
 
     def _make_array(self, old: JobArray) -> JobArray:
         server, request = self._cluster.server, self._request
-        chosen = self._choose_elements(old)
+        latest = LatestResults(self._cluster, self._old, self._family)
+        chosen = self._choose_elements(old, latest)
         if not chosen:
-            which = "failed element" if request.failed_only else "such element"
-            raise _nothing(f"{self._old_id} has no {which} that is left to rerun")
+            raise _nothing(self._why_no_elements(old))
+        left_out = (replace(each, positions=each.positions - chosen) for each in latest.reasons)
+        self._left_out = [each for each in left_out if each.positions]
         submit_job.check_slot_limit(server, "slot_limit", request.slot_limit)
         limits = filter(None, (request.slot_limit or old.limit, server.max_slot_limit))
         array = JobArray(old.first, old.step, chosen, chosen, min(limits, default=None))
-        finished = old.finished(self._cluster.runs.of(self._old.number))
-        array.skipped = (old.skipped | (finished - old.unsuccessful(finished))) - chosen
+        array.skipped = latest.succeeded - chosen
         array.skip(array.positions_in(request.skipped))
         return array
 
-    def _choose_elements(self, old: JobArray) -> Ranges:
+    def _choose_elements(self, old: JobArray, latest: LatestResults) -> Ranges:
         request, chosen = self._request, old.every
+        if request.failed_only:
+            chosen = latest.unsuccessful
+        if request.aborted_only:
+            chosen = latest.aborted
         if request.indices is not None:
             try:
-                chosen = old.select(list(request.indices), input_limits.ARRAY_RANGES)
+                chosen &= old.select(list(request.indices), input_limits.ARRAY_RANGES)
             except ValueError as error:
                 raise JobRefused(Reason.INVALID_ARRAY, "array", str(error)) from None
-        if request.failed_only:
-            chosen = old.unsuccessful(chosen)
         if request.aborted_only:
-            aborted = Ranges()
-            for cancellation in old.cancellations:
-                if cancellation.by_dependency:
-                    aborted |= cancellation.positions
-            chosen &= aborted
-            # A rerun has the same positions as its original.
-            for rerun in self._stored.reruns[self._old.number]:
-                if theirs := rerun.array:
-                    chosen -= theirs.every - theirs.unsuccessful(theirs.every)
             # An element stays out if its namesake is not part of the other array's latest rerun.
             for dependency in element_dependencies.all_of(self._old):
-                reruns = self._stored.reruns[dependency.number]
+                reruns = self._later_than(dependency.number)
                 if reruns and (theirs := reruns[0].array):
                     chosen &= old.namesakes_of(theirs, theirs.every | theirs.skipped)
         return chosen
+
+    def _why_no_elements(self, old: JobArray) -> str:
+        request, reruns = self._request, self._later_than(self._old.number)
+        if not (request.failed_only or request.aborted_only):
+            return (
+                f"{self._old_id} has no such element; it may have skipped rows that had succeeded"
+            )
+        if reruns and old.unsuccessful(old.every):
+            rerun_id = self._cluster.job_id(reruns[0])
+            return f"the failures of {self._old_id} have been rerun, most recently as {rerun_id}"
+        return f"{self._old_id} has no failed element"
+
+    def _later_than(self, number: int) -> list[Job]:
+        """Returns the later jobs of the family of the old job or of a parent, newest first."""
+        return [job for job in self._stored.families[number] if job.number > number]
 
     # Dependencies.
 
@@ -230,7 +260,7 @@ class Resubmission:
         parent = self._cluster.jobs.get(number) or self._stored.jobs.get(number)
         if parent is None and dependency.condition is Condition.NAMESAKE_SUCCEEDED:
             return None  # The other array ended so long ago that it is forgotten.
-        for rerun in self._stored.reruns[number]:
+        for rerun in self._later_than(number):
             if parent and self._can_stand_in(rerun, parent, dependency):
                 number = rerun.number
                 if needed and rerun.array and parent.array:

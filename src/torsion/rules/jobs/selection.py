@@ -63,7 +63,9 @@ def named_job(job: Job | None, ref: JobRef) -> Job:
     if job is None or (job.purged and job.outcome) or (ref.bracketed and job.array is None):
         raise errors.refusal(errors.UNKNOWN_JOB)
     if ref.element is not None and job.array and not job.array.has(ref.element):
-        raise errors.refusal(errors.UNKNOWN_JOB)
+        was_skipped = job.array.position(ref.element) in job.array.skipped
+        cause = "the array left that index out, because it had succeeded before"
+        raise errors.refusal(errors.UNKNOWN_JOB, cause if was_skipped else "")
     return job
 
 

@@ -73,7 +73,7 @@ def claim_table(cluster: Cluster, job: Job, spec: JobSpec, sweep: Sweep) -> None
     """Keeps a sweep's table for as long as the job, and no longer for the upload's sake."""
     key = fingerprint(spec.user, spec.arguments, spec.start_dir)
     cluster.changes.claim(TableClaim(sweep.table, job.number, FOR_EVER, key))
-    cluster.changes.claim(TableClaim(sweep.table, NO_JOB, needed_until=0))
+    cluster.changes.claim(TableClaim(sweep.table, NO_JOB, needed_until=0.0))
 
 
 def describe_indices(array: JobArray) -> str:

@@ -334,7 +334,9 @@ def _requeue(cluster: Cluster, job: Job, live: LiveRun, why: str) -> None:
     if run.output.trouble:
         cluster.record(HistoryKind.NOTED, run, run.output.trouble)
     is_explained_by_checkpoint = restart_from_image.note_requeue(cluster, job, live)
-    job.requeue_reason = "" if is_explained_by_checkpoint else why
+    # One element's retry says nothing about the rest of its array.
+    is_element_retry = job.array and run.was_retried
+    job.requeue_reason = "" if is_explained_by_checkpoint or is_element_retry else why
     is_checkpointed = result and result.ending is Ending.CHECKPOINTED
     cluster.record(HistoryKind.CHECKPOINTED if is_checkpointed else HistoryKind.REQUEUED, run, why)
 

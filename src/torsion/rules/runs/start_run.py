@@ -99,6 +99,7 @@ def order_start(cluster: Cluster, part: RunPart) -> None:
         spool_dir=run.output.spool_dir,
         in_place=run.output.in_place,
         requeue_on_oom=job.may_requeue_on_oom(run.element),
+        retry_count=run.retry.count if run.retry else 0,
         has_retry_left=waiting_retries.has_one_left(job, run),
     )
     cluster.send_order(node, order)

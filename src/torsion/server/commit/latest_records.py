@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from torsion.model.changes import Changes, HistoryKind
+from torsion.model.changes import Changes
 from torsion.model.clock import doubted_s
 from torsion.model.delivery import Delivery
 from torsion.model.job import Job, JobSpec
@@ -13,9 +13,8 @@ from torsion.rules import dispatch
 from torsion.rules.events import StoredRecords
 from torsion.rules.jobs import element_dependencies
 from torsion.rules.state import Cluster
+from torsion.server.commit.job_family import family_of
 from torsion.store.interface import Store, StoreDamaged
-
-_MAX_RERUNS = 100
 
 
 class LatestRecords:
@@ -73,6 +72,9 @@ class LatestRecords:
         if job and job.array:
             self._finished_arrays[number] = job
         return job
+
+    def family(self, number: int) -> list[Job]:
+        return family_of(number, self._store, self.job, self.spec)
 
     def last_run(self, number: int, element: int) -> Run | None:
         if live := self._cluster.live_run(number, element):
@@ -132,23 +134,13 @@ class LatestRecords:
         spec = stored.specs[job.number]
         stored.scripts[job.number] = self._content(spec.script_digest)
         stored.variables[job.number] = self._content(spec.variables_digest)
-        stored.reruns[job.number] = self._reruns_of(job.number)
+        stored.families[job.number] = self.family(job.number)
         for dependency in (*job.awaits, *element_dependencies.all_of(job)):
             parent = dependency.number
-            if parent not in stored.reruns:
-                stored.reruns[parent] = self._reruns_of(parent)
-            for number in (parent, *(rerun.number for rerun in stored.reruns[parent])):
-                self._load_parent(number, dependency.element, stored)
-
-    def _reruns_of(self, number: int) -> list[Job]:
-        """Returns the reruns of a job, and the reruns of those, newest first."""
-        found: list[int] = []
-        unvisited = [number]
-        while unvisited and len(found) < _MAX_RERUNS:
-            direct = self._store.related_jobs(unvisited.pop(), HistoryKind.RESUBMITTED, _MAX_RERUNS)
-            found += direct
-            unvisited += direct
-        return [job for job in map(self.job, sorted(found, reverse=True)) if job]
+            if parent not in stored.families:
+                stored.families[parent] = self.family(parent)
+            for member in stored.families[parent]:
+                self._load_parent(member.number, dependency.element, stored)
 
     def _load_spec(
         self, number: int, request: Alter | Move | Resubmit, stored: StoredRecords

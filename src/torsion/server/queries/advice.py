@@ -133,17 +133,30 @@ def is_aborted(info: api_types.Job) -> bool:
 
 
 def when_aborted(info: api_types.Job) -> Diagnosis:
-    comment = info.reason.removeprefix(DEPENDENCY_COMMENT_START).partition("; ")[0]
-    parent_id, _, cause = comment.partition(": ")
+    parent_id, cause = _parent_and_cause(info.reason)
     why = f"which {cause.removeprefix('it ')}" if cause.startswith("it ") else f"and {cause}"
-    advice = []
+    advice = list(about_broken_dependency(info.reason))
+    return Diagnosis(f"never ran, because it depends on job {parent_id}, {why}", advice)
+
+
+def about_broken_dependency(comment: str) -> Iterator[str]:
+    parent_id, cause = _parent_and_cause(comment)
     if cause.endswith("did not succeed"):
         parent = quote(parent_id)
-        advice.append(
+        yield (
             f"`torsion why {parent}` says what went wrong there. Once that is fixed,"
             f" `torsion rerun {parent} --failed --with-dependants` runs both jobs."
         )
-    return Diagnosis(f"never ran, because it depends on job {parent_id}, {why}", advice)
+
+
+def _parent_and_cause(comment: str) -> tuple[str, str]:
+    own_part = comment.removeprefix(DEPENDENCY_COMMENT_START).partition("; ")[0]
+    parent_id, _, cause = own_part.partition(": ")
+    return parent_id, cause
+
+
+def about_rerun(rerun_id: str) -> str:
+    return f"It has been rerun since. `torsion why {quote(rerun_id)}` says how that went."
 
 
 def about_failed_elements(array_id: str) -> Iterator[str]:

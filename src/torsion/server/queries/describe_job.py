@@ -20,9 +20,10 @@ from torsion.rules.jobs import dependencies, element_dependencies
 from torsion.rules.runs import run_result
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
+from torsion.server.commit.job_family import family_of
 from torsion.server.formats.qstat_attributes import elapsed_s
 from torsion.server.queries import job_view
-from torsion.server.queries.find_job import find_job
+from torsion.server.queries.find_job import find_job, remembered_since
 from torsion.server.queries.job_info import job_info
 from torsion.server.queries.sweep_rows import row_of
 
@@ -40,6 +41,7 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
         runs = store.attempts(job.number, element, _MAX_ATTEMPTS)
         reruns = _related_ids(engine, job, HistoryKind.RESUBMITTED)
         aborted_dependants = _related_ids(engine, job, HistoryKind.DEPENDANT_ABORTED)
+        family = family_of(job.number, store, engine.array_cache.job, engine.spec)
         awaited = [*cluster.dependencies.unmet(job), *element_dependencies.all_of(job)]
 
     view = job_view.view_of(listed, element)
@@ -51,6 +53,7 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
     whole_array = job.array if element is None else None
     server_name, is_array = cluster.server.name, job.array is not None
     parents = {format_id(each.number, server_name, array=each.on_array): None for each in awaited}
+    oldest_at = remembered_since(cluster, now)
     details = JobDetails(
         job=info,
         resources=with_retry(listed_resources, job_view.retry_of(view)),
@@ -65,6 +68,11 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
         if spec.rerun_of is None
         else format_id(spec.rerun_of, server_name, array=is_array),
         reruns=reruns,
+        family=[
+            cluster.job_id(member)
+            for member in reversed(family)
+            if member.live or (member.modified_at >= oldest_at and not member.purged)
+        ],
         parents=list(parents),
         aborted_dependants=aborted_dependants,
         attempts=[_attempt(cluster, run) for run in runs],

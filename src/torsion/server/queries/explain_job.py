@@ -19,6 +19,7 @@ from torsion.protocol.api_types import Explanation, Moment
 from torsion.protocol.replies import Lines
 from torsion.protocol.requests import ExplainJob
 from torsion.rules.events import Caller
+from torsion.rules.jobs import waiting_retries
 from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
 from torsion.server.formats.accounting_records import log_text
@@ -61,6 +62,9 @@ def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float)
     aborted_others = any(entry.kind is HistoryKind.DEPENDANT_ABORTED for _, entry, _ in history)
     if has_failed and aborted_others and not advice.is_aborted(info):
         all_advice = [*all_advice, advice.about_aborted_dependants(info.id)]
+    reruns = [entry.detail for _, entry, _ in history if entry.kind is HistoryKind.RESUBMITTED]
+    if has_failed and reruns:
+        all_advice = [advice.about_rerun(reruns[-1]), *all_advice]
     name = info.name
     if spec.sweep and (row := row_of(engine, caller, view, spec.sweep)):
         name += f", {describe_row(row)}"
@@ -116,13 +120,18 @@ def _diagnose_array(
     }
     breakdown = ", ".join(f"{count} {state}" for state, count in counts_by_state.items() if count)
     array_advice: list[str] = []
-    if counts.failed:
+    aborted = [each for each in array.cancellations if each.by_dependency]
+    if counts.failed > sum(len(each.positions) for each in aborted):
         array_advice += advice.about_failed_elements(cluster.job_id(job))
+    if aborted:
+        array_advice += advice.about_broken_dependency(aborted[0].comment)
     if (element := _element_worth_asking_about(array)) is not None:
         element_id = cluster.job_id(job, element)
         array_advice.append(f"To ask about one element, run `torsion why '{element_id}'`.")
     array_advice += advice.about_slow_login(array.login_s, array.ran_s)
     summary = f"has {counted(counts.total, 'element')}" + (f" ({breakdown})" if breakdown else "")
+    if array.cancellations and waiting_retries.has_too_many_failures(job):
+        summary += ", and was stopped at its max_failures"
     if counts.skipped:
         summary += f", and leaves out {counts.skipped} that had succeeded before"
     return Diagnosis(summary, array_advice)

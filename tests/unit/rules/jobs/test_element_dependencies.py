@@ -132,3 +132,15 @@ def test_an_element_may_follow_either_of_two_namesakes(site):
     site.ok("qrls", second)
     assert statuses(site, either) == ["0", "271", "0", "0"]
     assert statuses(site, both) == ["271", "271", "271", "0"]
+
+
+def test_a_follower_is_not_routed_into_the_last_places_that_its_parent_needs(site):
+    site.qmgr("create queue narrow enabled = true, started = true, max_queuable = 2")
+    site.qmgr("create queue entry queue_type = route, route_destinations = narrow")
+    site.qmgr("set queue entry enabled = true, started = true")
+    first = site.qsub("true", "-h", "-t", "1-2")
+    second = site.qsub("true", "-t", "1-2", "-W", f"depend=aftercorr:{first}")
+    for array in (second, first):
+        site.ok("qmove", "entry", array)
+    site.ok("qrls", first)
+    assert statuses(site, second) == ["0", "0"]

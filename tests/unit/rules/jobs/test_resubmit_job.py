@@ -1,6 +1,7 @@
 """`torsion rerun`."""
 
 import json
+from itertools import permutations
 
 import pytest
 
@@ -43,14 +44,15 @@ def test_only_the_failed_elements_run_again_under_their_own_indices_and_rows(sit
     assert indices_of(site, new) == "3,6%2"
     assert "no failed element" in site.run("torsion", "rerun", new, "--failed").stderr
     assert indices_of(site, site.torsion("rerun", "0[2-4]")) == "2-4%2"
-    assert indices_of(site, site.torsion("rerun", "0[2-4]", "--failed", "--limit", "1")) == "3%1"
+    assert indices_of(site, site.torsion("rerun", "0[3]", "--limit", "1")) == "3%1"
 
 
 def test_elements_that_were_deleted_or_never_started_count_as_failed(site):
     array = site.qsub(ENDLESS, "-t", "1-1000000")
     site.end("0[2]")
     site.ok("qdel", array)
-    assert indices_of(site, site.torsion("rerun", array, "--failed")) == "1,3-1000000"
+    assert indices_of(site, site.torsion("rerun", "0[2-4]", "--failed")) == "3-4"
+    assert indices_of(site, site.torsion("rerun", array, "--failed")) == "1,5-1000000"
 
 
 def test_a_pipeline_is_mended_with_its_dependants(site):
@@ -78,6 +80,63 @@ def test_a_pipeline_is_mended_with_its_dependants(site):
     # What has been mended is not submitted a third time.
     again = site.run("torsion", "rerun", align, "--failed", "--with-dependants")
     assert "submitted again as" not in again.stderr
+
+
+class Pipeline:
+    """Two arrays that `aftercorr` joins, and a total. Some elements of the arrays fail."""
+
+    def __init__(self, site, failing):
+        self.failing = set(failing)
+        self.successes = []
+        self._site = site
+        site.end_at_once(self._status_of)
+        first = site.qsub(ENDLESS, "-N", "A", "-t", "1-3", "-h")
+        second = site.qsub(ENDLESS, "-N", "B", "-t", "1-3", "-W", f"depend=aftercorr:{first}")
+        site.qsub(ENDLESS, "-N", "T", "-W", f"depend=afterok:{second}")
+        site.ok("qrls", first)
+
+    def mend(self, step, job):
+        self.failing.discard(step)
+        return self._site.torsion("rerun", job, "--failed", "--with-dependants")
+
+    def _status_of(self, order):
+        step = self._site.rig.engine.spec(order.run.number).name + str(order.element or "")
+        if step not in self.failing:
+            self.successes.append(step)
+        return int(step in self.failing)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+@pytest.mark.parametrize("order", permutations(["A1", "A2", "B3"]))
+def test_failures_in_several_stages_are_mended_in_any_order_and_nothing_succeeds_twice(
+    site, order, by_name
+):
+    pipeline = Pipeline(site, order)
+    for step in order:
+        assert site.run("torsion", "wait", "B").returncode and "T" not in pipeline.successes
+        pipeline.mend(step, step[0] if by_name else str("AB".index(step[0])))
+    assert sorted(pipeline.successes) == ["A1", "A2", "A3", "B1", "B2", "B3", "T"]
+    assert pipeline.successes[-1] == "T"
+    site.torsion("wait", "A", "B", "T")
+
+
+def test_failed_goes_by_the_latest_result_of_each_index(site):
+    failing = {1, 2, 3}
+    site.end_at_once(lambda order: int(order.element in failing))
+    array = site.qsub(ENDLESS, "-N", "fit", "-t", "1-4")
+    failing.remove(1)
+    assert "leaves out 2 elements" in site.run("torsion", "rerun", "0[1]").stderr
+    failing.remove(2)
+    assert indices_of(site, site.torsion("rerun", "fit", "--failed")) == "2-3"
+    site.ok("qdel", site.torsion("rerun", array, "--hold"))
+    assert "It has been rerun since" in site.torsion("why", array)
+    failing.clear()
+    assert indices_of(site, site.torsion("rerun", array, "--failed")) == "3"
+    assert "have been rerun" in site.run("torsion", "rerun", array, "--failed").stderr
+
+    assert "--with-reruns includes them" in site.run("torsion", "history", "fit").stderr
+    jobs = json.loads(site.torsion("history", "fit", "--with-reruns", "--json"))
+    assert [job["id"].partition(".")[0] for job in jobs] == ["1[1]", "2[2]", "4[3]", "0[4]"]
 
 
 def test_an_aborted_job_is_not_rerun_without_what_it_waited_for(site):

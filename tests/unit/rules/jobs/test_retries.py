@@ -55,6 +55,7 @@ def test_each_element_has_retries_of_its_own(site):
     orders = note_starts(site, lambda order: int(order.start_count < order.element))
     array = site.qsub(ENDLESS, "-t", "1-4%1", "-l", "retries=2")
     assert [order.element for order in orders] == [1, 2, 2, 3, 3, 3, 4, 4, 4]
+    assert [order.retry_count for order in orders] == [0, 0, 1, 0, 1, 2, 0, 1, 2]
     assert site.finished(array)["comment"].startswith("1 of 4 elements failed")
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from torsion.client.api import Client
 from torsion.commands.common import tables
 from torsion.commands.common.tables import Column, Row
+from torsion.commands.torsion.support.messages import say
+from torsion.pbs.escaping import counted
 from torsion.protocol.api_types import Job
 
 EFFICIENCY_COLUMNS = (
@@ -16,7 +18,13 @@ EFFICIENCY_COLUMNS = (
 
 
 def fetch(
-    client: Client, arguments: Namespace, *, fold: bool, job_id: str = "", failed: bool = False
+    client: Client,
+    arguments: Namespace,
+    *,
+    fold: bool,
+    job_id: str = "",
+    failed: bool = False,
+    with_reruns: bool = False,
 ) -> Iterator[Job]:
     """Yields the finished jobs that pass the filters. The options are as for `Client.history`."""
     return client.history(
@@ -31,7 +39,16 @@ def fetch(
         fold=fold,
         job_id=job_id,
         failed=failed,
+        with_reruns=with_reruns,
     )
+
+
+def say_if_partial(client: Client, job: Job) -> None:
+    """Points out that an array has only some of the indices, because the others had succeeded."""
+    if job.elements and job.elements.skipped:
+        text = f"{job.id} leaves out {counted(job.elements.skipped, 'element')} that had succeeded"
+        is_rerun = client.show(job.id, use=False).rerun_of
+        say(f"{text}; --with-reruns includes them" if is_rerun else f"{text} in earlier sweeps")
 
 
 def print_rows(

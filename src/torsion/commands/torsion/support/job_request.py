@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from itertools import pairwise
 from typing import Any
 
 from torsion.client.api import Client
@@ -29,11 +30,13 @@ _DEPENDENCY = re.compile(r"([,?:]?)(?:(after\w*):)?((?:[^,?:\[]|\[[^\]]*\])*)")
 def request_fields(client: Client, arguments: Namespace) -> dict[str, Any]:
     """Returns the fields that `CommandRequest` and `RerunRequest` both have."""
     given = {resource: getattr(arguments, option) for option, resource in _RESOURCES.items()}
+    resources = {name: value for name, value in given.items() if value is not None}
+    _check_not_given_twice(resources, arguments.qsub_words)
     return {
         "name": arguments.name,
         "queue": arguments.queue,
         "account": arguments.account,
-        "resources": {name: value for name, value in given.items() if value is not None},
+        "resources": resources,
         "depend": ",".join(_as_dependencies(client, text) for text in arguments.after) or None,
         "limit": arguments.limit,
         "resume": arguments.resume,
@@ -59,6 +62,13 @@ def report(client: Client, accepted: Accepted, arguments: Namespace) -> int:
 
 def say_skipped(skipped_count: int, left_count: int) -> None:
     say(f"skipped {counted(skipped_count, 'row')} that succeeded before; {left_count} left to run")
+
+
+def _check_not_given_twice(resources: dict[str, Any], qsub_words: list[str]) -> None:
+    for flag, value in pairwise(qsub_words):
+        for name in resources:
+            if flag == "-l" and f",{name}=" in f",{value}":
+                raise UsageError(f"{name} is given both with -l and with an option of its own")
 
 
 def _as_dependencies(client: Client, text: str) -> str:

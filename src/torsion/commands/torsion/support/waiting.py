@@ -64,8 +64,11 @@ def say_what_happened(client: Client, job: Job) -> None:
 
 def _relay_output(client: Client, job_id: str) -> None:
     """Copies both of a job's streams to this process's own, until the job ends."""
+    job = client.job(job_id)
 
     def relay(stream: Stream, descriptor: int) -> None:
+        if (job.output_path if stream == "output" else job.error_path).endswith(":/dev/null"):
+            return
         # If the output cannot be read, the job's reason says why, and its exit status still counts.
         try:
             for data in client.output(job_id, stream, follow=True):
@@ -79,7 +82,6 @@ def _relay_output(client: Client, job_id: str) -> None:
         with suppress(OSError, Unreachable):
             relay("error", sys.stderr.fileno())
 
-    job = client.job(job_id)
     if not job.starts and job.state != "complete":
         say(f"{job_id} is waiting: {job.reason}")
     errors = Thread(target=relay_errors, daemon=True)
