@@ -83,7 +83,9 @@ def group_failures(
         if errors and position < _MAX_GROUPS_READ:
             with closing(errors):
                 examples = list(_examples(group.first_results, errors, row_of))
-        detail = group.comment.removeprefix("job killed: ").removeprefix("it ran out of memory: ")
+        # The cause already says that the element was killed, and for what.
+        _, _, detail = group.comment.rpartition("job killed: ")
+        detail = detail.removeprefix("it ran out of memory: ")
         cause = ": ".join(filter(None, (_cause_of(group.status), detail)))
         indices = format_ranges(group.ranges, _MAX_RANGES_SHOWN)
         nodes = dict(group.nodes.most_common())
