@@ -1,7 +1,6 @@
 """The Python API."""
 
 import os
-import re
 import secrets
 import shlex
 import threading
@@ -10,29 +9,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from hashlib import sha256
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast
 
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client import job_names, resource_use
+from torsion.client import history_rows, job_names, resource_use
 from torsion.client.api_session import ApiSession, pages
 from torsion.client.array_failures import advice_about, group_failures
-from torsion.client.array_results import (
-    ArrayFiles,
-    ArrayOutput,
-    ArrayResults,
-    ElementOutput,
-    FamilyResults,
-    Letter,
-    last_of_each,
-    with_prefixes,
-)
+from torsion.client.array_output import ArrayFiles, ArrayOutput, ElementOutput, with_prefixes
+from torsion.client.array_results import ArrayResults, FamilyResults, Letter
 from torsion.client.attach import CommandResult, run_in_job
 from torsion.client.job_output import OutputReader, unreachable_error
 from torsion.client.rerun import RerunFields, Rerunner, RerunRequest
-from torsion.client.resource_use import FinishedRun
 from torsion.client.submit.api_batches import (
     BatchSubmission,
     SubmitError,
@@ -188,12 +178,13 @@ class Client:
         details = self._describe(self._one_id(job_id))
         if not use:
             return details
-        measured, suggestion = resource_use.assess(details, self._finished_runs(details.job))
+        measured, suggestion = resource_use.assess(self._ask, details)
         return replace(details, use=measured, suggestion=suggestion)
 
     def script(self, job_id: str) -> bytes:
         """Returns the script of one of your jobs. For a command, that is its command line."""
         details = self._describe(self._one_id(job_id))
+        # A command has no script, but this request is what refuses other users.
         script = fetch_script(self._ask, details.job.id)
         return f"{shlex.join(details.arguments)}\n".encode() if details.is_command else script
 
@@ -282,13 +273,9 @@ class Client:
             ended_before=float(until),
         )
         if with_reruns:
-            jobs = last_of_each(
-                (
-                    list_ended(target=member, resume=(number_in(member), first[1]))
-                    for member in self._family(job_id)
-                ),
-                index_of=lambda job: int(re.findall(r"\[([0-9]+)\]", job.id)[0]),
-                counts=lambda job: job.started_at is not None,
+            jobs = history_rows.latest_elements(
+                list_ended(target=member, resume=(number_in(member), first[1]))
+                for member in self._family(job_id)
             )
         else:
             target = self.resolve(job_id) if job_id else _as_queue(queue)
@@ -298,7 +285,7 @@ class Client:
             for job in jobs
             if not (failed and job.succeeded) and queue.partition("@")[0] in ("", job.queue)
         )
-        return _join_folded_rows(jobs) if fold else jobs
+        return history_rows.join_folded_rows(jobs) if fold else jobs
 
     def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
@@ -551,18 +538,6 @@ class Client:
             raise errors.UsageError("only the reruns of a whole array can be taken together")
         return details.family
 
-    def _finished_runs(self, job: Job) -> Iterator[FinishedRun]:
-        if job.elements is None:
-            if job.started_at and job.exit_status is not None:
-                yield FinishedRun(job.exit_status, job.walltime_s, job.cpu_s, job.peak_memory_bytes)
-            return
-        for result in chain.from_iterable(ArrayResults(self._ask, job.id).pages()):
-            if result.exit_status is not None:
-                usage = result.usage
-                yield FinishedRun(
-                    result.exit_status, usage.walltime_s, usage.cpu_s, usage.memory_kb << 10
-                )
-
     def _failures(self, array_id: str) -> list[api_types.FailureGroup]:
         details = self._describe(array_id)
         results = ArrayResults(self._ask, array_id)
@@ -628,19 +603,6 @@ def _letter_of(stream: Stream) -> Letter:
     if stream not in ("output", "error"):
         raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
     return "o" if stream == "output" else "e"
-
-
-def _join_folded_rows(jobs: Iterable[Job]) -> Iterator[Job]:
-    """Joins the rows for an array's deleted elements, which the server sends in several parts."""
-    for _, of_one_job in groupby(jobs, key=lambda job: job.id.partition("[")[0]):
-        folded, count = None, 0
-        for job in of_one_job:
-            if job.elements:
-                folded, count = job, count + job.elements.total
-            else:
-                yield job
-        if folded:
-            yield replace(folded, elements=api_types.Elements(count, 0, 0, 0, failed=count))
 
 
 def _as_list(names: Iterable[str]) -> list[str]:

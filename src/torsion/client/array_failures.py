@@ -9,7 +9,8 @@ from contextlib import closing, suppress
 from signal import Signals
 from typing import TYPE_CHECKING
 
-from torsion.client.array_results import ArrayFiles, ArrayResults
+from torsion.client.array_output import ArrayFiles
+from torsion.client.array_results import ArrayResults
 from torsion.pbs import exit_status
 from torsion.pbs.array_spec import format_ranges
 from torsion.pbs.escaping import one_line

@@ -40,9 +40,9 @@ def run_in_job(
     job_id: str,
     command: Sequence[str],
     *,
-    node: str = "",
-    input: bytes = b"",
-    timeout_s: float | None = None,
+    node: str,
+    input: bytes,
+    timeout_s: float | None,
 ) -> CommandResult:
     """Runs a program with its arguments inside your own running job, and waits for it to end.
 

@@ -103,13 +103,9 @@ class OutputReader:
     def _connect(self, job: Job, *, spooled: bool) -> None:
         self.close()
         self._connected_stage = None
-        self._connection = BrokeredConnection(
-            self._socket_path,
-            {"type": "read", "job": job.id, "stream": self._letter, "spooled": spooled},
-            _REPLY_TIMEOUT_S,
-            self._token,
+        self._connection = connect_for_reading(
+            self._socket_path, self._token, job.id, self._letter, spooled=spooled
         )
-        self._connection.await_connection()
 
     def _read_at(self, offset: int) -> tuple[bytes, int]:
         assert self._connection is not None
@@ -118,6 +114,24 @@ class OutputReader:
         if isinstance(answer, str):
             raise _FileUnreadable(answer)
         return answer[0], answer[1]
+
+
+def connect_for_reading(
+    socket_path: str, token: bytes | None, job_id: str, letter: str, *, spooled: bool
+) -> BrokeredConnection:
+    """Connects to a transfer server on the host that has a stream. Raises OSError or PbsError."""
+    connection = BrokeredConnection(
+        socket_path,
+        {"type": "read", "job": job_id, "stream": letter, "spooled": spooled},
+        _REPLY_TIMEOUT_S,
+        token,
+    )
+    try:
+        connection.await_connection()
+    except (OSError, PbsError):
+        connection.close()
+        raise
+    return connection
 
 
 def unreachable_error(job: Job, error: OSError) -> PbsError:

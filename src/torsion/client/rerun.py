@@ -1,15 +1,13 @@
 """Asking for a new job that is made from a stored one, and for those of its aborted dependants."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from graphlib import CycleError, TopologicalSorter
-from typing import TYPE_CHECKING, Any, TypedDict, cast
-
-from msgspec import Struct
+from typing import TYPE_CHECKING, Any, cast
 
 from torsion.client.api_session import Ask
 from torsion.client.submit import change_filter, resume
-from torsion.client.submit.api_request import JobRequest, read_changes
-from torsion.client.submit.command_request import Value
+from torsion.client.submit.api_request import read_changes
+from torsion.client.submit.run_options import RunFields, RunOptions
 from torsion.client.submit.user_context import UserContext
 from torsion.pbs import errors
 from torsion.pbs.errors import PbsError, UsageError
@@ -20,39 +18,18 @@ if TYPE_CHECKING:
     from torsion.protocol.request_dicts import RequestDict
 
 
-class RerunRequest(Struct, forbid_unknown_fields=True):
+class RerunRequest(RunOptions):
     """What to run again, and how the new job is to differ from the old one."""
 
     failed: bool = False  # Only the elements that did not succeed.
     with_dependants: bool = False  # Also the jobs and elements that were aborted because of it.
-    resume: bool = False  # Skip the rows of a sweep that have succeeded in any job.
-    limit: int | None = None  # How many elements may run at once.
-    # The rest are as in `JobRequest`.
-    name: str | None = None
-    queue: str | None = None
-    account: str | None = None
-    resources: dict[str, Value] = {}
-    variables: dict[str, str] = {}
-    depend: str | None = None  # It replaces the old job's dependencies. An empty text removes them.
-    hold: bool = False
-    options: list[str] = []
 
 
-class RerunFields(TypedDict, total=False):
+class RerunFields(RunFields, total=False):
     """The fields of `RerunRequest`, as keyword arguments."""
 
     failed: bool
     with_dependants: bool
-    resume: bool
-    limit: int
-    name: str
-    queue: str
-    account: str
-    resources: Mapping[str, Value]
-    variables: Mapping[str, str]
-    depend: str
-    hold: bool
-    options: list[str]
 
 
 class Rerunner:
@@ -101,18 +78,7 @@ class Rerunner:
         # This import is late because it would slow the start of every program that uses the API.
         from torsion.protocol.requests import Resubmit
 
-        job = JobRequest(
-            "",
-            name=request.name,
-            queue=request.queue,
-            account=request.account,
-            resources=request.resources,
-            variables=request.variables,
-            depend=request.depend,
-            hold=request.hold,
-            options=request.options,
-        )
-        fields = read_changes(job, self._user, warnings)
+        fields = read_changes(request.as_job_request(), self._user, warnings)
         if fixed := sorted(fields.keys() - set(Resubmit.__struct_encode_fields__)):
             raise UsageError(
                 f"a rerun cannot change a job's {fixed[0]}", "submit a new job instead"

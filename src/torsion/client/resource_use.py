@@ -1,10 +1,13 @@
 """Comparing what a job has used with what it asked for, and suggesting a better request."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import ceil
 from typing import NamedTuple
 
+from torsion.client.api_session import Ask
+from torsion.client.array_results import ArrayResults
 from torsion.pbs import exit_status, units
 from torsion.protocol.api_types import Job, JobDetails, Spread, Use
 
@@ -20,7 +23,7 @@ _MIN_TIME_FOR_CORES_S = 1.0
 _MEGABYTE = 2**20
 
 
-class FinishedRun(NamedTuple):
+class _FinishedRun(NamedTuple):
     """The figures of one run that has ended."""
 
     exit_status: int
@@ -29,11 +32,11 @@ class FinishedRun(NamedTuple):
     memory_bytes: int  # 0 if it was too small, or the run too short, to be measured.
 
 
-def assess(details: JobDetails, runs: Iterable[FinishedRun]) -> tuple[Use | None, str]:
-    """Returns the runs' use, and a value for -l if that would fit them better than the request."""
+def assess(ask: Ask, details: JobDetails) -> tuple[Use | None, str]:
+    """Returns what a job's finished runs used, and a value for -l if that would fit better."""
     walltimes, cores, memories = array("d"), array("d"), array("d")
     statuses = set()
-    for run in runs:
+    for run in _finished_runs(ask, details.job):
         statuses.add(run.exit_status)
         walltimes.append(run.walltime_s)
         if run.walltime_s >= _MIN_TIME_FOR_CORES_S:
@@ -50,6 +53,19 @@ def assess(details: JobDetails, runs: Iterable[FinishedRun]) -> tuple[Use | None
         _suggest_walltime(details.job, use, statuses),
     )
     return use, ",".join(filter(None, changes))
+
+
+def _finished_runs(ask: Ask, job: Job) -> Iterator[_FinishedRun]:
+    if job.elements is None:
+        if job.started_at and job.exit_status is not None:
+            yield _FinishedRun(job.exit_status, job.walltime_s, job.cpu_s, job.peak_memory_bytes)
+        return
+    for result in chain.from_iterable(ArrayResults(ask, job.id).pages()):
+        if result.exit_status is not None:
+            usage = result.usage
+            yield _FinishedRun(
+                result.exit_status, usage.walltime_s, usage.cpu_s, usage.memory_kb << 10
+            )
 
 
 def _spread(values: Sequence[float]) -> Spread | None:

@@ -41,6 +41,12 @@ def format_indices(array: "JobArray", positions: "Ranges", max_ranges: int) -> s
     return format_ranges(ranges, max_ranges)
 
 
+def format_indices_and_limit(array: "JobArray", max_ranges: int) -> str:
+    """Returns all of an array's indices and its limit, as for -t."""
+    indices = format_indices(array, array.every, max_ranges)
+    return f"{indices}%{array.limit}" if array.limit and indices else indices
+
+
 def format_ranges(ranges: Iterable[range], max_ranges: int) -> str:
     texts = list(map(_format_range, islice(ranges, max_ranges + 1)))
     texts[max_ranges:] = ["..."] if len(texts) > max_ranges else []

@@ -49,6 +49,12 @@ def number_in(job_id: str) -> int:
     return int(job_id.partition(".")[0].partition("[")[0])
 
 
+def index_in(job_id: str) -> int | None:
+    """Returns the index in an id that `format_id` has made, if it is that of an element."""
+    index = job_id.partition(".")[0].partition("[")[2].removesuffix("]")
+    return int(index) if index else None
+
+
 def split_range(text: str) -> tuple[str, str | None]:
     """Splits `12[3-5]` into the array's id and the indices. Any other id has no indices."""
     match = _ID_WITH_RANGE.fullmatch(text)

@@ -118,7 +118,6 @@ class ElementResult(Struct, array_like=True, frozen=True, gc=False):
     comment: str
     node: str
     usage: Usage
-    retries: int
     output: OutputFile | None = None
 
 

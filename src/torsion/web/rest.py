@@ -18,6 +18,7 @@ from torsion.client.rerun import RerunRequest
 from torsion.client.submit.api_request import JobRequest
 from torsion.client.submit.command_request import CommandRequest, PreparedCommand
 from torsion.pbs.errors import PbsError
+from torsion.pbs.ids import index_in, number_in
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Accepted, Job
 from torsion.web import auth, error_responses, events
@@ -221,8 +222,7 @@ class Jobs(Controller):
         elements = list(islice(client.elements(job_id, first=cursor or 0), limit + 1))
         if len(elements) <= limit:
             return JobPage(elements, None)
-        _, next_index = _number_and_index(elements[limit])
-        return JobPage(elements[:limit], int(next_index))
+        return JobPage(elements[:limit], index_in(elements[limit].id))
 
     @get("/{job_id:str}/output", media_type="application/octet-stream", **_BLOCKING)
     def read_output(
@@ -279,15 +279,8 @@ def list_history(
     found = list(islice(jobs, limit + 1))
     if len(found) <= limit:
         return HistoryPage(found, None)
-    next_number, next_index = _number_and_index(found[limit])
-    return HistoryPage(found[:limit], f"{next_number}-{next_index or 0}")
-
-
-def _number_and_index(job: Job) -> tuple[str, str]:
-    """Splits an id such as 7[3].head into "7" and "3". The index is empty for a plain job."""
-    short_id = job.id.partition(".")[0]
-    number, _, index = short_id.rstrip("]").partition("[")
-    return number, index
+    next_id = found[limit].id
+    return HistoryPage(found[:limit], f"{number_in(next_id)}-{index_in(next_id) or 0}")
 
 
 @get("/nodes", **_BLOCKING)

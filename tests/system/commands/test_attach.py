@@ -9,7 +9,6 @@ from tests.support.checkpoints import SAVING_COUNTER
 from tests.support.shell import HOST, is_alive, wait_until
 from tests.support.terminal import Terminal
 from torsion.client.api import Client
-from torsion.client.attach import run_in_job
 from torsion.pbs.errors import PbsError
 
 ATTACH = ("torsion", "attach")
@@ -45,12 +44,16 @@ def test_a_command_gets_what_the_script_got_and_its_streams_are_relayed(cluster)
 
     with Client(cluster.home) as client:
         data = os.urandom(2_000_000)
-        result = run_in_job(client, cluster.paths, None, job_id, ["cat"], input=data)
+        result = client.attach(job_id, ["cat"], input=data)
         assert result == (0, data, b"")
         with pytest.raises(TimeoutError):
-            run_in_job(client, cluster.paths, None, job_id, ["sleep", "999"], timeout_s=0.1)
-        with pytest.raises(PbsError, match="a token cannot start tasks"):
-            run_in_job(client, cluster.paths, client.make_token(60).encode(), job_id, ["true"])
+            client.attach(job_id, ["sleep", "999"], timeout_s=0.1)
+        token = client.make_token(60)
+    with (
+        Client(cluster.home, token=token) as client,
+        pytest.raises(PbsError, match="a token cannot start tasks"),
+    ):
+        client.attach(job_id, ["true"])
 
 
 def test_shells_have_real_terminals_and_leave_the_job_alone(cluster):

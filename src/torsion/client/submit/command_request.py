@@ -7,14 +7,16 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any, TypedDict
+from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from torsion.client.api_session import Ask
 from torsion.client.submit import command_template, resume, sweep_table
 from torsion.client.submit.api_batches import BatchSubmission
 from torsion.client.submit.api_request import CommandPart, JobRequest, as_word
+from torsion.client.submit.run_options import RunFields, RunOptions, Value
 from torsion.client.submit.submit_message import default_name
 from torsion.client.submit.sweep_table import LINE_COLUMN, Table
 from torsion.client.submit.user_context import UserContext
@@ -27,10 +29,8 @@ from torsion.protocol.api_types import Accepted
 _BLOCK_BYTES = 16 * 1024
 _BLOCKS_PER_MESSAGE = 32
 
-Value = str | int | float
 
-
-class CommandRequest(Struct, forbid_unknown_fields=True):
+class CommandRequest(RunOptions):
     """A command. With `each`, `rows`, `csv` or `params`, it is a sweep of their combinations."""
 
     command: list[str]  # A program and its arguments.
@@ -38,42 +38,22 @@ class CommandRequest(Struct, forbid_unknown_fields=True):
     rows: list[dict[str, Value]] | None = None  # Values for `{KEY}`.
     csv: str | None = None  # The text of a file whose first row names the columns, not its path.
     params: dict[str, list[Value]] = {}
-    resume: bool = False  # Skip the rows that have succeeded before.
-    limit: int | None = None  # How many elements may run at once.
-    # The rest are as in `JobRequest`.
-    name: str | None = None
-    queue: str | None = None
-    account: str | None = None
-    resources: dict[str, Value] = {}
-    variables: dict[str, str] = {}
-    depend: str | None = None
+    # These three are as in `JobRequest`.
     work_dir: str | None = None
     output: str | None = None
     error: str | None = None
-    hold: bool = False
-    options: list[str] = []
 
 
-class CommandFields(TypedDict, total=False):
+class CommandFields(RunFields, total=False):
     """The fields of `CommandRequest`, as keyword arguments."""
 
     each: Iterable[object]
     rows: Iterable[Mapping[str, object]]
     csv: str
     params: Mapping[str, Iterable[object]]
-    resume: bool
-    limit: int
-    name: str
-    queue: str
-    account: str
-    resources: Mapping[str, Value]
-    variables: Mapping[str, str]
-    depend: str
     work_dir: str
     output: str
     error: str
-    hold: bool
-    options: list[str]
 
 
 class PreparedCommand:
@@ -195,19 +175,12 @@ class PreparedCommand:
         name = default_name(self.words[0].rstrip("/")) if has_fixed_program else "sweep"
         # A node would otherwise give the job the account's home directory.
         home = ["-v", "HOME"] if user.variable("HOME") else []
-        return JobRequest(
-            "",
-            name=request.name,
-            queue=request.queue,
-            account=request.account,
-            resources=request.resources,
-            variables=request.variables,
+        return replace(
+            request.as_job_request(),
             array=array,
-            depend=request.depend,
             work_dir=self._directory(user),
             output=request.output,
             error=request.error,
-            hold=request.hold,
             options=["-N", name, "-V", *home, "-l", "login_shell=never", *request.options],
         )
 

@@ -11,9 +11,9 @@ from torsion.commands.torsion.support import finished_jobs
 from torsion.commands.torsion.support.finished_jobs import say_if_partial
 from torsion.pbs.errors import UsageError
 from torsion.pbs.escaping import describe_row
-from torsion.pbs.ids import parse_id, split_range
+from torsion.pbs.ids import index_in, split_range
 from torsion.pbs.units import format_duration
-from torsion.protocol.api_types import Job
+from torsion.protocol.api_types import Job, JobDetails
 
 
 def _format_date(iso_time: str) -> str:
@@ -74,10 +74,11 @@ def main(arguments: Namespace) -> int:
         arguments.since = past_moment("all" if job_ids else "7d")
     if arguments.with_reruns and not job_ids:
         raise UsageError("--with-reruns needs a job")
+    named_jobs = [client.show(split_range(job_id)[0], use=False) for job_id in job_ids]
     if not (arguments.with_reruns or arguments.failed):
-        for job_id in job_ids:
-            say_if_partial(client, client.job(split_range(job_id)[0]))
-    headings = _sweep_headings(client, job_ids)
+        for details in named_jobs:
+            say_if_partial(client, details.job)
+    headings = _sweep_headings(named_jobs)
     # An export of a sweep must have every row.
     fold = not (
         arguments.elements or arguments.with_reruns or (headings and arguments.format != "table")
@@ -102,11 +103,11 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def _sweep_headings(client: Client, job_ids: list[str]) -> dict[str, str]:
+def _sweep_headings(named_jobs: list[JobDetails]) -> dict[str, str]:
     """Returns the heading in CSV for each column of those jobs that are sweeps."""
     headings: dict[str, str] = {}
-    for job_id in job_ids:
-        for column in client.show(split_range(job_id)[0], use=False).columns or ():
+    for details in named_jobs:
+        for column in details.columns or ():
             heading = column or "value"
             while column not in headings and heading in ("index", *_KEYS, *headings.values()):
                 heading = f"row_{heading}"
@@ -117,7 +118,7 @@ def _sweep_headings(client: Client, job_ids: list[str]) -> dict[str, str]:
 def _row(job: Job, output_format: str, sweep_headings: dict[str, str]) -> Row:
     row = {key: getattr(job, key) for key in _KEYS}
     if sweep_headings:
-        row["index"] = parse_id(job.id, job.id.partition(".")[2]).element
+        row["index"] = index_in(job.id)
     if sweep_headings and output_format == "csv":
         values = job.row or {}
         row |= {heading: values.get(column) for column, heading in sweep_headings.items()}

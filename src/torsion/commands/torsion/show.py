@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
@@ -12,6 +11,7 @@ from msgspec.structs import asdict
 from torsion.client.api import Client
 from torsion.client.task_client import write_out
 from torsion.commands.common.tables import Column, Row, print_table
+from torsion.commands.torsion.support.messages import format_time
 from torsion.pbs.escaping import counted, describe_row, listed, one_line
 from torsion.pbs.units import format_duration
 from torsion.protocol.api_types import Job, JobDetails, Spread, Use
@@ -58,12 +58,12 @@ def _facts(details: JobDetails) -> Iterator[tuple[str, str]]:
     yield "Queue", job.queue
     yield "Resources", ",".join(resources)
     yield "Depends on", details.dependencies
-    yield "Submitted", _format_time(job.submitted_at)
+    yield "Submitted", format_time(job.submitted_at)
     yield (
         "Started",
-        f"{_format_time(job.started_at)} on {listed(job.nodes)}" if job.started_at else "",
+        f"{format_time(job.started_at)} on {listed(job.nodes)}" if job.started_at else "",
     )
-    yield "Ended", _format_time(job.ended_at) if job.ended_at else ""
+    yield "Ended", format_time(job.ended_at) if job.ended_at else ""
     is_file_for_each = job.elements and details.columns is None and not details.is_command
     suffix = "-INDEX" if is_file_for_each else ""
     yield "Output", job.output_path + suffix
@@ -92,7 +92,7 @@ def _state(job: Job) -> str:
 def _print_attempts(details: JobDetails) -> None:
     columns = (
         Column("number", "ATTEMPT", numeric=True),
-        Column("started_at", "STARTED", _format_time),
+        Column("started_at", "STARTED", format_time),
         Column("node", "NODE"),
         Column("walltime_s", "WALLTIME", _format_seconds, numeric=True),
         Column("memory", "MEMORY", _format_bytes, numeric=True),
@@ -140,10 +140,6 @@ def _use_row(
     if spread and requested:
         row["share"] = spread.highest / requested
     return row
-
-
-def _format_time(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def _format_seconds(seconds: float) -> str:

@@ -1,12 +1,12 @@
 """`torsion token`: make, list and revoke the tokens with which hosts join the cluster."""
 
 import os
-import time
 from argparse import Namespace
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from torsion.commands.torsion.service.server_probe import ask
+from torsion.commands.torsion.support.messages import format_time
 from torsion.pbs.errors import UsageError
 from torsion.protocol.addresses import SECRET_BYTES, JoinToken, parse_token, token_name
 from torsion.state_directory import StateDirectory
@@ -56,7 +56,7 @@ def _print_tokens(state_dir: StateDirectory) -> None:
     rows: list[tuple[str, ...]] = [_HEADINGS]
     for *first_cells, expiry, made_by in reply["rows"]:
         if expiry.isdigit():
-            expiry = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(int(expiry)))
+            expiry = format_time(int(expiry))
         rows.append((*first_cells, expiry, made_by))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -1,6 +1,5 @@
 """`torsion why`: say why a job waits or has failed, and what to do."""
 
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import chain
@@ -9,7 +8,7 @@ from msgspec import json
 
 from torsion.client.api import Client
 from torsion.client.session import Unreachable
-from torsion.commands.torsion.support.messages import paragraph, say
+from torsion.commands.torsion.support.messages import format_time, paragraph, say
 from torsion.pbs.errors import PbsError
 from torsion.pbs.escaping import counted, describe_row, listed
 from torsion.protocol.api_types import Explanation, FailureGroup
@@ -51,7 +50,7 @@ def _as_text(explanation: Explanation) -> str:
     for position, moment in enumerate(explanation.timeline):
         if explanation.omitted and position == explanation.omitted_at:
             lines.append(f"  ... {explanation.omitted} more; tracejob shows them all")
-        date = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.at))
+        date = format_time(moment.at)
         prefix = f"  {date}  {moment.source:{source_width}}  "
         lines.append(paragraph(moment.text, prefix, " " * len(prefix)))
     return "\n".join(lines)

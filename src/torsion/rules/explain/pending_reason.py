@@ -6,7 +6,7 @@ This module covers what keeps a job from the scheduler, such as holds and depend
 
 from itertools import islice
 
-from torsion.model.job import Job
+from torsion.model.job import Dependency, Job
 from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Run, RunPhase
 from torsion.pbs.escaping import counted, listed
@@ -69,9 +69,7 @@ def _why_held(cluster: Cluster, job: Job, holds: str) -> str:
         command = "qrls" if holds == "u" else f"qrls -h {holds}"
         return f"it has {article} {names} hold; release it with {command}"
     if unmet := list(islice(cluster.dependencies.unmet(job), _MAX_DEPENDENCIES_SHOWN + 1)):
-        shown = dependencies.describe(cluster, unmet[:_MAX_DEPENDENCIES_SHOWN])
-        more = " and more" if len(unmet) > _MAX_DEPENDENCIES_SHOWN else ""
-        return f"it waits for {shown}{more}"
+        return _waits_for(cluster, unmet)
     if job.expects:
         return (
             f"it waits for {counted(job.expects, 'more job')} to name it in a `before` dependency"
@@ -84,8 +82,10 @@ def _why_behind_namesakes(cluster: Cluster, job: Job, element: int | None) -> st
     if job.array is None or (element is None and job.array.ready()):
         return ""
     unmet = element_dependencies.unmet(job, element)
-    if not unmet:
-        return ""
+    return _waits_for(cluster, unmet) if unmet else ""
+
+
+def _waits_for(cluster: Cluster, unmet: list[Dependency]) -> str:
     shown = dependencies.describe(cluster, unmet[:_MAX_DEPENDENCIES_SHOWN])
     more = " and more" if len(unmet) > _MAX_DEPENDENCIES_SHOWN else ""
     return f"it waits for {shown}{more}"

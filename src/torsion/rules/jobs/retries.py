@@ -157,8 +157,8 @@ def _describe_raise(limit: str, is_capped: bool) -> str:
 
 def _maximum(cluster: Cluster, group: RequestGroup, name: str) -> str:
     """Returns the queue's or the server's `resources_max` for one resource, or "0" for none."""
-    of_queue = cluster.queues[group.queue].resources_max.get(name)
-    return of_queue or cluster.server.resources_max.get(name, "0")
+    maxima = cluster.server.resources_max | cluster.queues[group.queue].resources_max
+    return maxima.get(name, "0")
 
 
 def _largest_possible(

@@ -15,7 +15,7 @@ from torsion.model.job_refusal import JobRefused, Reason, invalid_value
 from torsion.model.job_request import SubmitRequest
 from torsion.model.sweep import FOR_EVER, INDEX_PART, NO_JOB, RowBlock, Sweep, TableClaim
 from torsion.pbs import input_limits
-from torsion.pbs.array_spec import format_indices
+from torsion.pbs.array_spec import format_indices_and_limit
 from torsion.rules.events import StoredRecords
 from torsion.rules.state import Cluster
 
@@ -78,8 +78,7 @@ def claim_table(cluster: Cluster, job: Job, spec: JobSpec, sweep: Sweep) -> None
 
 def describe_indices(array: JobArray) -> str:
     """Returns the `array_request` of an array whose elements the server has chosen."""
-    indices = format_indices(array, array.every, _MAX_RANGES_IN_SPEC)
-    return f"{indices}%{array.limit}" if array.limit and indices else indices
+    return format_indices_and_limit(array, _MAX_RANGES_IN_SPEC)
 
 
 def _is_valid_part(part: bytes | int, sweep: Sweep) -> bool:

@@ -7,7 +7,7 @@ from torsion.model.changes import HistoryKind
 from torsion.model.job import Job
 from torsion.model.job_array import JobArray
 from torsion.model.run import Run, RunPhase, Usage
-from torsion.pbs.array_spec import format_indices
+from torsion.pbs.array_spec import format_indices, format_indices_and_limit
 from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import format_id
 from torsion.pbs.resources import with_retry
@@ -23,7 +23,7 @@ from torsion.server.commit.engine import Engine
 from torsion.server.commit.job_family import family_of
 from torsion.server.formats.qstat_attributes import elapsed_s
 from torsion.server.queries import job_view
-from torsion.server.queries.find_job import find_job, remembered_since
+from torsion.server.queries.find_job import find_job, is_remembered
 from torsion.server.queries.job_info import job_info
 from torsion.server.queries.sweep_rows import row_of
 
@@ -53,7 +53,6 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
     whole_array = job.array if element is None else None
     server_name, is_array = cluster.server.name, job.array is not None
     parents = {format_id(each.number, server_name, array=each.on_array): None for each in awaited}
-    oldest_at = remembered_since(cluster, now)
     details = JobDetails(
         job=info,
         resources=with_retry(listed_resources, job_view.retry_of(view)),
@@ -62,7 +61,7 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
         is_command=spec.is_command,
         joins_streams=spec.join != "n" or info.output_path == info.error_path,
         columns=list(spec.sweep.columns) if spec.sweep and shows_private else None,
-        indices=_indices(whole_array) if whole_array else "",
+        indices=format_indices_and_limit(whole_array, _MAX_RANGES_SHOWN) if whole_array else "",
         dependencies=dependencies.describe(cluster, awaited, job.expects),
         rerun_of=None
         if spec.rerun_of is None
@@ -71,7 +70,7 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
         family=[
             cluster.job_id(member)
             for member in reversed(family)
-            if member.live or (member.modified_at >= oldest_at and not member.purged)
+            if is_remembered(cluster, member, now) and (member.live or not member.purged)
         ],
         parents=list(parents),
         aborted_dependants=aborted_dependants,
@@ -91,11 +90,6 @@ def _related_ids(engine: Engine, job: Job, kind: HistoryKind) -> list[str]:
 
 def _as_text(value: bytes) -> str:
     return value.decode(errors="backslashreplace")
-
-
-def _indices(array: JobArray) -> str:
-    indices = format_indices(array, array.every, _MAX_RANGES_SHOWN)
-    return f"{indices}%{array.limit}" if array.limit and indices else indices
 
 
 def _attempt(cluster: Cluster, run: Run) -> Attempt:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from torsion.model.job import Job
 from torsion.pbs import errors
 from torsion.pbs.ids import parse_id, split_range, with_server
 from torsion.rules import permissions
@@ -25,7 +26,7 @@ def find_job(
         id_without_range, _ = split_range(job_id)
         ref = parse_id(id_without_range, server.name)
         job = engine.array_cache.job(ref.number)
-        if job and not job.live and job.modified_at < remembered_since(engine.cluster, now):
+        if job and not is_remembered(engine.cluster, job, now):
             job = None
         if job and include_purged:
             job = replace(job, purged=False)
@@ -38,6 +39,11 @@ def find_job(
         raise errors.PbsError(error.code, text, error.cause) from None
     last_run = engine.store.last_run(job.number, ref.element)
     return ListedJob(job, engine.spec(job.number).name, last_run), ref.element
+
+
+def is_remembered(cluster: Cluster, job: Job, now: float) -> bool:
+    """Whether queries still know a job. The store may keep it for longer."""
+    return job.live or job.modified_at >= remembered_since(cluster, now)
 
 
 def remembered_since(cluster: Cluster, now: float) -> float:

@@ -79,7 +79,6 @@ def _result(array: JobArray, index: int, run: Run, output: OutputFile | None) ->
         comment=one_line(end.comment[:_MAX_COMMENT_CHARACTERS]) if end else "",
         node=run.allocations[0].node,
         usage=run.usage or _NO_USAGE,
-        retries=run.retry.count if run.retry else 0,
         output=output,
     )
 

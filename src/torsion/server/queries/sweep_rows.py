@@ -11,7 +11,7 @@ from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.jobs import sweeps
 from torsion.server.commit.engine import Engine
-from torsion.server.queries.find_job import find_job, remembered_since
+from torsion.server.queries.find_job import find_job, is_remembered
 from torsion.server.queries.job_view import JobView
 from torsion.store.interface import StoreDamaged
 
@@ -42,11 +42,10 @@ def find_sweeps(engine: Engine, caller: Caller, request: FindSweeps, now: float)
         arguments, start_dir = spec.arguments, spec.start_dir
     fingerprint = sweeps.fingerprint(caller.user, arguments, start_dir)
     numbers = engine.store.similar_sweeps(fingerprint, request.resume, _PAGE_SWEEPS)
-    oldest_at = remembered_since(cluster, now)
     ids = [
         format_id(job.number, cluster.server.name, array=True)
         for job in map(engine.array_cache.job, numbers)
-        if job and (job.live or job.modified_at >= oldest_at)
+        if job and is_remembered(cluster, job, now)
     ]
     return Lines(ids, numbers[-1] + 1 if len(numbers) == _PAGE_SWEEPS else None)
 

@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+import time
 
 from torsion.commands.common import command
 
@@ -35,3 +36,7 @@ def paragraph(text: str, first_indent: str = "", later_indent: str = "") -> str:
 
 def print_paragraph(text: str) -> None:
     print(paragraph(text), flush=True)
+
+
+def format_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
