@@ -195,6 +195,14 @@ class Use(Struct, frozen=True):
     memory_bytes: Spread | None
 
 
+class UsageSample(Struct, frozen=True):
+    """What a run used, on all its nodes, between the previous sample and this one."""
+
+    walltime_s: float  # How long the job had been running.
+    cores: float  # CPU time divided by walltime.
+    memory_bytes: int  # The highest figure that was measured.
+
+
 class JobDetails(Struct, frozen=True, kw_only=True):
     """A job's request, its relations and its use, as `torsion show` prints them."""
 
@@ -253,6 +261,7 @@ class QueueLoad(Struct, frozen=True):
     running: int
     queued: int
     held: int  # This includes jobs that wait for a time, a dependency or an array's limit.
+    suspended: int = 0
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -300,6 +309,7 @@ class Sample(Struct, frozen=True):
     longest_wait_s: float
     started: int
     waited_s: float  # The total wait of the runs that started.
+    span_s: float = 600  # The time that it covers, up to `at`. Downtime has no samples.
 
 
 class Planned(Struct, frozen=True):
