@@ -405,6 +405,7 @@ class Run(Struct, array_like=True, omit_defaults=True, gc=False):
     incarnation: str | None = None
     retry: RetryState | None = None  # It is set if the run is a retry.
     was_retried: bool = False  # Whether it failed, and its job was requeued for a retry.
+    usage_series: bytes = b""  # Its CPU time and memory over time; see `model.usage_series`.
 
     # These properties read the state. They are used very often, so for speed none calls another.
 

@@ -104,6 +104,7 @@ class UsageSampled(Struct):
     usage: Usage
     from_shepherd: bool = False  # If so, the shepherd is evidently still watching the run.
     held_bytes: int | None = None  # The memory that the run holds at this moment.
+    memory_kb: int = 0  # Its memory at this moment, counted as its peak is. It is 0 if unknown.
 
 
 class RunEnded(Struct):

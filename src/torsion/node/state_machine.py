@@ -58,6 +58,7 @@ class _LocalRun(Struct):
     began_at: float | None = None
     reserved_bytes: int = 0
     held_bytes: int = 0
+    memory_was_reported: bool = False  # A Report has had the status's `recent_memory_kb`.
 
     @property
     def is_suspended(self) -> bool:
@@ -287,7 +288,7 @@ class NodeStateMachine:
 
     def _record_usage(self, run: _LocalRun, sample: UsageSampled, now: float) -> list[Effect]:
         """Records a sample, and stops the run if it has exceeded a limit."""
-        run.status.usage = sample.usage.with_peaks_of(run.status.usage)
+        _update_status(run, sample)
         if sample.held_bytes is not None:
             run.held_bytes = sample.held_bytes
         limits = run.limits
@@ -373,6 +374,8 @@ class NodeStateMachine:
         if self._unanswered_since is None:
             self._unanswered_since = now
         self._next_report_at = now + self._welcome.settings.report_every_s
+        for run in self._runs.values():
+            run.memory_was_reported = True
         return [Report(self._serial, now, self._load_to_report(), self.statuses())]
 
     # The passing of time.
@@ -410,6 +413,25 @@ class NodeStateMachine:
         if now >= self._next_report_at:
             effects += self._report(now)
         return effects
+
+
+def _update_status(run: _LocalRun, sample: UsageSampled) -> None:
+    """Puts a sample into the figures that the server is told."""
+    status, usage = run.status, sample.usage
+    memory_kb = sample.memory_kb
+    if sample.from_shepherd and (earlier := status.usage):
+        if 0 < earlier.memory_kb < usage.memory_kb:
+            # A shepherd looks more often, so it may have seen a peak that pbs_mom has missed.
+            memory_kb = usage.memory_kb
+        if not usage.cpu_s and earlier.cpu_s and earlier.walltime_s:
+            # Without a cgroup it knows no CPU time, and its later walltime would distort the rate.
+            usage = structs.replace(usage, walltime_s=earlier.walltime_s)
+    status.usage = usage.with_peaks_of(status.usage)
+    if memory_kb and run.memory_was_reported:
+        run.memory_was_reported = False
+        status.recent_memory_kb = memory_kb
+    else:
+        status.recent_memory_kb = max(status.recent_memory_kb or 0, memory_kb)
 
 
 def end_after_kill(

@@ -56,6 +56,9 @@ class RunStatus(Struct, array_like=True):
     # The number of the last `TakeCheckpoint` that was answered, and why it failed, if it did.
     answer: tuple[Amount, str] = (0, "")
     image: Image | None = None  # The run's latest checkpoint image.
+    # The most memory that the run has held since the previous `Report`. It is 0 if that is not
+    # known yet, and None from a node of release 0.1.0.
+    recent_memory_kb: Amount | None = None
 
     def is_plausible(self) -> bool:
         """Returns whether all the usage figures are within sensible bounds."""

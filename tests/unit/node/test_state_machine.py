@@ -2,7 +2,7 @@
 
 import pytest
 
-from torsion.model.run import Allocation, RunId
+from torsion.model.run import Allocation, RunId, Usage
 from torsion.model.settings import Hardware, LoginShell
 from torsion.node import effects, events, state_machine
 from torsion.node.monitor.memory_and_cpu_limits import RunLimits
@@ -86,3 +86,27 @@ def test_orders_for_an_unknown_run_and_repeated_signals_are_dropped(node):
     order = node_messages.SignalRun(4, RUN, 10)
     assert node.apply(order, 1) == [order]
     assert node.apply(order, 1) == []
+
+
+def reported_status(node):
+    (report,) = node.apply(events.ReportNow(), 0)
+    return report.runs[0]
+
+
+def test_a_report_has_the_most_memory_since_the_previous_one(node):
+    def recent_after(*sizes_kb):
+        for size_kb in sizes_kb:
+            node.apply(events.UsageSampled(RUN, Usage(1, 1, size_kb), memory_kb=size_kb), 0)
+        return reported_status(node).recent_memory_kb
+
+    assert [recent_after(5, 90, 7), recent_after(8, 6), recent_after()] == [90, 8, 8]
+    # A shepherd gives the peak, which is news only when it rises.
+    for peak_kb, recent_kb in ((90, 6), (200, 200)):
+        node.apply(events.UsageSampled(RUN, Usage(2, 2, peak_kb), from_shepherd=True), 0)
+        assert recent_after(6) == recent_kb
+
+
+def test_the_reported_walltime_is_that_at_which_the_cpu_time_was_measured(node):
+    node.apply(events.UsageSampled(RUN, Usage(4, 4)), 4)
+    node.apply(events.UsageSampled(RUN, Usage(4.9), from_shepherd=True), 4.9)
+    assert reported_status(node).usage == Usage(4, 4)

@@ -87,10 +87,11 @@ class UsageSampler:
         else:
             reported_kb = memory_kb
         held_bytes = memory_kb * 1024
-        if claim.limits.memory_bytes:
+        if claim.limits.memory_bytes or claim.contained:
             held_bytes = _held_bytes(members, claim, self._host.cgroups)
         usage = Usage(walltime_s, cpu_ticks / TICKS_PER_S, reported_kb, virtual_kb)
-        return events.UsageSampled(run_id, usage, held_bytes=held_bytes)
+        present_kb = held_bytes >> 10 if claim.contained else reported_kb
+        return events.UsageSampled(run_id, usage, held_bytes=held_bytes, memory_kb=present_kb)
 
 
 def _job_processes(table: ProcessTable, claim: JournalClaim) -> list[Process]:

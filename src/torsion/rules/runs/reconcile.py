@@ -11,7 +11,7 @@ from torsion.protocol.node_messages import Forget, Report, RunStatus, Stop
 from torsion.rules.checkpoint import checkpoint_requests
 from torsion.rules.events import LogNotice
 from torsion.rules.nodes import fast_failures
-from torsion.rules.runs import end_run, start_failures, start_run, suspend_run
+from torsion.rules.runs import end_run, record_usage, start_failures, start_run, suspend_run
 from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import LiveNode
 from torsion.rules.tables.runs import RunPart
@@ -54,6 +54,9 @@ def _take_status(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
     if end is None:
         _take_progress(cluster, part, status)
         return
+    if part.live.record.usage_series and part.rank == 0:
+        end_run.note_usage(part, end.usage)
+        record_usage.take_last_report(cluster, part, status)
     _note_evidence_on_node(cluster, part, end, was_stopped=status.stopping)
     end_run.end_part(cluster, part, end)
     if end.node_out_of_memory and end.never_began:
@@ -129,6 +132,8 @@ def _take_progress(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
     if status.session and part.rank == 0 and run.launched:
         _take_running_script(cluster, part, status)
     end_run.note_usage(part, status.usage)
+    if status.usage:
+        record_usage.take_report(cluster, part, status, status.usage)
     if run.phase is not RunPhase.ACTIVE:
         if not status.stopping:
             end_run.order_stop(cluster, part)

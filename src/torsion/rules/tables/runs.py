@@ -24,6 +24,34 @@ from torsion.rules.tables.hosts import HostTable, LiveNode
 from torsion.scheduler.running_job import RunningJob
 
 
+class UsageSums(Struct, gc=False):
+    """What the next point of a run's usage series is made from."""
+
+    saved_through_s: float  # The walltime of the last point that is stored.
+    due_at_s: float = 0.0  # No point is added until the first node reports this walltime.
+    highest_kb: int = 0  # The highest `memory_kb` since the last point.
+    # How many unreleased parts have been measured, and the sums of their fields of these names.
+    parts: int = 0
+    memory_kb: int = 0
+    measured_at: float = 0.0
+
+    def update(self, part: "RunPart", memory_kb: int, uptime: float) -> None:
+        """Replaces one part's figures with newer ones."""
+        self.remove(part)
+        part.memory_kb, part.measured_at = memory_kb, uptime
+        self.parts += 1
+        self.memory_kb += memory_kb
+        self.measured_at += uptime
+        if self.memory_kb > self.highest_kb:
+            self.highest_kb = self.memory_kb
+
+    def remove(self, part: "RunPart") -> None:
+        if part.measured_at is not None:
+            self.parts -= 1
+            self.memory_kb -= part.memory_kb
+            self.measured_at -= part.measured_at
+
+
 class LiveRun(Struct, eq=False, gc=False):
     """A run that holds slots. Only `record` is stored; the rest is learnt again after a restart."""
 
@@ -40,6 +68,7 @@ class LiveRun(Struct, eq=False, gc=False):
     spared_until: float = 0.0  # The run is not preempted before this uptime.
     judged: bool = False  # Whether the run has counted for or against the health of its nodes.
     releases: list[SisterRelease] = []  # The releases that are stored apart from the record.
+    usage_sums: UsageSums | None = None  # A very short run never has them.
 
     @property
     def began(self) -> bool:
@@ -68,6 +97,8 @@ class RunPart(Struct, eq=False, gc=False):
     prepared: bool = False
     suspension_serial: int = 0  # The value of `Run.suspension_serial` that the node last confirmed.
     usage: Usage | None = None  # Only for a sister. The first node's usage is in the record.
+    memory_kb: int = 0  # The memory that it held at its last report.
+    measured_at: float | None = None  # The uptime of that report.
 
 
 class RunTable(GroupedTable[int, int | None, LiveRun]):
@@ -152,6 +183,8 @@ class RunTable(GroupedTable[int, int | None, LiveRun]):
         # After the last part the run ends, so there is no need to list that part.
         if live.parts:
             run.released = run.released.with_ranks(Ranges.single(part.rank))
+        if live.usage_sums:
+            live.usage_sums.remove(part)
         if part.usage and live.running_sisters_usage:
             live.running_sisters_usage = live.running_sisters_usage.plus(part.usage, -1)
             run.released = run.released.with_usage(part.usage)
