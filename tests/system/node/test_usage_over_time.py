@@ -29,6 +29,7 @@ def test_memory_rises_and_falls(cluster):
     cluster.qmgr("set server node_check_rate = 6")
     job_id = cluster.qsub(f"#!{sys.executable} -S\n{PROGRAM}")
     cluster.wait_for(job_id)
+    cluster.torsion("down")
     with opened(cluster.paths, PostgresLocation.of(cluster.paths), to_change=False) as store:
         run = store.last_run(number_of(job_id), None)
     # A run with an outcome needs nothing from the server's memory.
