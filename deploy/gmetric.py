@@ -8,6 +8,7 @@ import torsion
 summary = torsion.Client().summary()
 figures = {
     "running_jobs": sum(queue.running for queue in summary.queues),
+    "suspended_jobs": sum(queue.suspended for queue in summary.queues),
     "queued_jobs": sum(queue.queued for queue in summary.queues),
     "used_slots": summary.used_slots,
     "down_nodes": summary.nodes.get("down", 0),

@@ -67,7 +67,9 @@ class Observer:
             if now() - counted_at > _COUNT_EVERY_S:
                 counted_at = now()
                 queues = self.client.summary().queues
-                self.unfinished_count = sum(queue.running + queue.queued for queue in queues)
+                self.unfinished_count = sum(
+                    queue.running + queue.suspended + queue.queued for queue in queues
+                )
             if now() - self._waiting_checked_at > _CHECK_WAITING_EVERY_S:
                 self._check_waiting_jobs()
 

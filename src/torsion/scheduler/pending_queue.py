@@ -80,6 +80,10 @@ class PendingQueue:
     def contains(self, job: Job) -> bool:
         return self._find(job.place_in_queue)[1]
 
+    def size_of(self, job: Job) -> int:
+        """Returns how much of `size` is this job's."""
+        return self._array_sizes.get(job.place_in_queue, 1) if self.contains(job) else 0
+
     def add(self, job: Job) -> None:
         """Adds the job. For an array that is already here, counts its ready elements again."""
         place = job.place_in_queue

@@ -99,7 +99,7 @@ def _jobs_by_queue_and_state(summary: Summary) -> Metric:
         "torsion_jobs", "Unfinished jobs and elements", labels=("queue", "state")
     )
     for queue in summary.queues:
-        for state in ("running", "queued", "held"):
+        for state in ("running", "suspended", "queued", "held"):
             family.add_metric((queue.name, state), getattr(queue, state))
     return family
 

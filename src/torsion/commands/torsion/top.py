@@ -96,6 +96,8 @@ def _heading(summary: Summary) -> Text:
     queued = sum(queue.queued for queue in summary.queues)
     held = sum(queue.held for queue in summary.queues)
     counts = f"{running} running, {queued} queued, {held} held"
+    if suspended := sum(queue.suspended for queue in summary.queues):
+        counts += f", {suspended} suspended"
     return Text(f"{summary.server} {time.strftime('%H:%M:%S')}  {busy}  {counts}", "bold")
 
 

@@ -1,14 +1,16 @@
 """Figures about the whole cluster.
 
-Their cost grows with the number of nodes, runs or request groups, but never with that of the
-waiting jobs.
+Their cost grows with the number of nodes, runs, request groups or jobs whose starts have failed,
+but never with that of the waiting jobs.
 """
 
 from collections import Counter
 
+from torsion.model.resource_request import RequestGroup
 from torsion.protocol.api_types import NodeState, QueueLoad
 from torsion.rules.state import Cluster
 from torsion.rules.tables.hosts import LiveNode
+from torsion.rules.tables.jobs import queued_count
 from torsion.scheduler.pending_queue import PendingQueue
 from torsion.scheduler.placement.node_resources import NodeResources
 
@@ -39,33 +41,51 @@ def slots(cluster: Cluster) -> tuple[int, int]:
 
 
 def queued(cluster: Cluster) -> Counter[str]:
-    """Returns, for each queue, how many jobs and elements are waiting only for the scheduler."""
-    counts: Counter[str] = Counter()
-    for pending in _pending_queues(cluster):
-        counts[pending.request_group.queue] += pending.size
+    """Returns, for each queue, how many jobs and elements `qstat -t` shows in the state Q.
+
+    It misses those of a user whose account is closed, which only a search of all jobs would find.
+    """
+    counts = cluster.routing.queued.copy()
+    by_group: dict[RequestGroup, list[PendingQueue]] = {}
+    for pending in cluster.scheduler.pending_queues():
+        group = pending.request_group
+        if group.placeholder is None:
+            counts[group.queue] += pending.size
+            by_group.setdefault(group, []).append(pending)
+    # The pending queues do not have these jobs, or have only some of their elements.
+    for number in {*cluster.placeholders, *cluster.jobs.start_failures}:
+        job = cluster.jobs[number]
+        group = job.request_group
+        if not cluster.queues[group.queue].routes:
+            counted = sum(pending.size_of(job) for pending in by_group.get(group, ()))
+            counts[group.queue] += queued_count(job) - counted
     return counts
 
 
 def queue_loads(cluster: Cluster) -> list[QueueLoad]:
-    """Returns, for each queue, how many jobs are running, queued, and kept back, as by holds."""
+    """Returns, for each queue, how many jobs are running, queued, kept back and suspended."""
     running: Counter[str] = Counter()
+    suspended: Counter[str] = Counter()
     for number, runs in cluster.runs.items():
         if job := cluster.jobs.get(number):
-            running[job.request_group.queue] += sum(
-                not live.record.outcome for live in runs.values()
-            )
+            name = job.request_group.queue
+            suspended_count = len(cluster.runs.suspended.of(number))
+            suspended[name] += suspended_count
+            running[name] += sum(not live.record.outcome for live in runs.values())
+            running[name] -= suspended_count
     waiting = queued(cluster)
     loads = []
     for name in sorted(cluster.queues):
-        kept_back = max(0, cluster.jobs.unfinished.of(name) - running[name] - waiting[name])
-        loads.append(QueueLoad(name, running[name], waiting[name], kept_back))
+        accounted_for = running[name] + suspended[name] + waiting[name]
+        kept_back = max(0, cluster.jobs.unfinished.of(name) - accounted_for)
+        loads.append(QueueLoad(name, running[name], waiting[name], kept_back, suspended[name]))
     return loads
 
 
 def longest_wait_s(cluster: Cluster) -> float:
     """Returns the longest wait so far of any job that is first in its pending queue."""
     now = cluster.now.wall
-    eligible_times = [pending.head.eligible_at or now for pending in _pending_queues(cluster)]
+    eligible_times = [pending.head.eligible_at or now for pending in pending_queues(cluster)]
     return now - min([now, *eligible_times])
 
 
@@ -86,7 +106,7 @@ def faulty_nodes(cluster: Cluster) -> dict[str, int]:
     return {name: len(node.faults) for name, node in cluster.hosts.faulty.items() if node.faults}
 
 
-def _pending_queues(cluster: Cluster) -> list[PendingQueue]:
+def pending_queues(cluster: Cluster) -> list[PendingQueue]:
     """Returns the pending queues, except those in which a suspended run waits to resume."""
     return [pending for pending in cluster.scheduler.pending_queues() if not _is_resuming(pending)]
 

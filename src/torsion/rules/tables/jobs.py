@@ -5,11 +5,22 @@ from heapq import heappop, heappush
 
 from msgspec import Struct
 
-from torsion.model.job import Job
+from torsion.model.job import Job, JobState
 from torsion.model.resource_request import RequestGroup
 from torsion.rules.tables.base import Table
 
 _MAX_INTERNED_GROUPS = 10_000
+
+
+def queued_count(job: Job) -> int:
+    """Returns how many of the lines that `qstat -t` shows for the job have the state Q."""
+    array = job.array
+    if array is None:
+        return int(job.state is JobState.QUEUED)
+    if job.dependent or job.state is JobState.WAITING:
+        return 0
+    ready = len(array.ready())
+    return ready if array.limit is None else min(ready, max(0, array.limit - array.running))
 
 
 class JobCounts:

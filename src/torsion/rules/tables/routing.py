@@ -1,7 +1,10 @@
 """The table of the jobs that wait in routing queues."""
 
+from collections import Counter
+
 from torsion.model.job import Job
 from torsion.model.resource_request import RequestGroup
+from torsion.rules.tables.jobs import queued_count
 from torsion.scheduler.pending_queue import PendingJobs
 
 
@@ -15,16 +18,23 @@ class RoutingTable:
     def __init__(self) -> None:
         self._jobs = PendingJobs()
         self._blocked: dict[RequestGroup, str] = {}
+        self.queued: Counter[str] = Counter()  # By queue: the jobs and elements in the state Q.
+        self._queued_by_job: dict[int, int] = {}
 
     @property
     def group_count(self) -> int:
         return len(self._jobs.queues)
 
     def add(self, job: Job) -> None:
+        """Adds the job, or takes note that its state has changed."""
         self._jobs.add(job)
+        self._uncount(job)
+        count = self._queued_by_job[job.number] = queued_count(job)
+        self.queued[job.request_group.queue] += count
 
     def discard(self, job: Job) -> None:
         self._jobs.discard(job)
+        self._uncount(job)
 
     def candidates(self) -> list[Job]:
         """Returns the first job of each group that is not blocked, oldest first."""
@@ -43,3 +53,7 @@ class RoutingTable:
 
     def unblock_all(self) -> None:
         self._blocked.clear()
+
+    def _uncount(self, job: Job) -> None:
+        if count := self._queued_by_job.pop(job.number, 0):
+            self.queued[job.request_group.queue] -= count
