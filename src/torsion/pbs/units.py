@@ -11,6 +11,8 @@ _PREFIXES = ("", "k", "m", "g", "t", "p")
 _UNIT_SECONDS = (86400, 3600, 60, 1)
 _WORD_BYTES = 8
 _MAX_SIZE_BYTES = 2**62
+DAYS_SHOWN_FROM_S = 48 * 3600
+_HOURS_SHOWN_BELOW_DAYS = 10
 
 
 def parse_size(text: str) -> int:
@@ -61,3 +63,13 @@ def parse_duration(text: str) -> int:
 def format_duration(seconds: float) -> str:
     whole = int(seconds)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
+def describe_duration(seconds: float) -> str:
+    """Like `format_duration`, but for a sentence: a long time is given in days."""
+    if seconds < DAYS_SHOWN_FROM_S:
+        return format_duration(seconds)
+    days, hours = divmod(round(seconds / 3600), 24)
+    if days >= _HOURS_SHOWN_BELOW_DAYS or not hours:
+        return f"{days} days"
+    return f"{days} days {hours} hour{'' if hours == 1 else 's'}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torsion.model.job import Job, SetAside
-from torsion.pbs.units import format_duration
+from torsion.pbs.units import describe_duration
 from torsion.protocol.api_types import Finding
 from torsion.rules import permissions
 from torsion.rules.events import Caller
@@ -40,10 +40,11 @@ def findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
         age_s = max(0, cluster.now.wall - damage.found_at)
         if age_s >= _MENTIONED_FOR_S or damage.job_number in set_aside_numbers:
             continue
+        age = describe_duration(age_s)
         yield Finding(
             serious=age_s < _SERIOUS_FOR_S and damage.kind in _KINDS_TO_REPAIR,
             subject="server" if damage.kind == "fault" else "store",
-            cause=f"{set_aside.describe(damage)}; this was found {format_duration(age_s)} ago",
+            cause=f"{set_aside.describe(damage)}; this was found {age} ago",
             remedy=_REMEDIES.get(damage.kind, _DEFAULT_REMEDY),
         )
 

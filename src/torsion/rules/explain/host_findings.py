@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torsion import __version__
 from torsion.model.settings import NO_CRIU, Hardware
 from torsion.pbs.escaping import counted, listed, one_line
-from torsion.pbs.units import format_duration
+from torsion.pbs.units import describe_duration
 from torsion.protocol.api_types import Finding
 from torsion.rules.explain import resource_reason
 from torsion.rules.nodes import join_cluster, node_faults
@@ -178,7 +178,8 @@ def _differences_from_server(node: LiveNode) -> Iterator[Finding]:
     name, hardware = node.record.name, node.record.hardware
     if abs(node.clock_skew_s) > _MAX_CLOCK_SKEW_S:
         direction = "ahead of" if node.clock_skew_s > 0 else "behind"
-        cause = f"its clock is {format_duration(abs(node.clock_skew_s))} {direction} the server's"
+        skew = describe_duration(abs(node.clock_skew_s))
+        cause = f"its clock is {skew} {direction} the server's"
         remedy = "set both clocks by NTP, because tools such as make compare the times of files"
         yield Finding(True, name, cause, remedy)
     if hardware and hardware.version != __version__:
@@ -193,7 +194,7 @@ def _recent_incidents(cluster: Cluster, node: LiveNode) -> Iterator[Finding]:
     for incident in node.incidents:
         if incident.at <= now - _INCIDENTS_SHOWN_FOR_S:
             continue
-        ago = f"{format_duration(now - incident.at)} ago"
+        ago = f"{describe_duration(now - incident.at)} ago"
         if incident.kind == "user":
             remedy = f"give {incident.user} the same name and uid on every host"
             yield Finding(True, name, f"{incident.text} ({ago})", remedy)

@@ -12,7 +12,7 @@ from torsion.model.run import Run, RunPhase
 from torsion.pbs.escaping import counted, listed
 from torsion.pbs.units import format_duration
 from torsion.rules.checkpoint import resume_placeholders
-from torsion.rules.explain import scheduler_reason
+from torsion.rules.explain import moments, scheduler_reason
 from torsion.rules.jobs import (
     dependencies,
     element_dependencies,
@@ -59,15 +59,20 @@ def why_waiting(
     return "; ".join(filter(None, (reason, checkpoints.failure, outlook)))
 
 
+def describe_holds(holds: str) -> str:
+    """Names the holds that have these letters, and the command that releases them."""
+    names = " and ".join(_HOLD_NAMES[kind] for kind in holds)
+    article = "an" if holds[0] == "o" else "a"
+    command = "qrls" if holds == "u" else f"qrls -h {holds}"
+    return f"{article} {names} hold; release it with {command}"
+
+
 def _why_held(cluster: Cluster, job: Job, holds: str) -> str:
     """Names the hold or the dependencies for which the job is in the state H."""
     if job.set_aside:
         return set_aside.explain(job)
     if holds:
-        names = " and ".join(_HOLD_NAMES[kind] for kind in holds)
-        article = "an" if holds[0] == "o" else "a"
-        command = "qrls" if holds == "u" else f"qrls -h {holds}"
-        return f"it has {article} {names} hold; release it with {command}"
+        return f"it has {describe_holds(holds)}"
     if unmet := list(islice(cluster.dependencies.unmet(job), _MAX_DEPENDENCIES_SHOWN + 1)):
         return _waits_for(cluster, unmet)
     if job.expects:
@@ -94,7 +99,8 @@ def _waits_for(cluster: Cluster, unmet: list[Dependency]) -> str:
 def _why_kept_back(cluster: Cluster, job: Job, throttled: bool) -> str:
     """Says why a job that is not held is nevertheless out of the pending queue."""
     if job.not_before and lifecycle.is_early(cluster, job):
-        return f"its Execution_Time comes in {format_duration(job.not_before - cluster.now.wall)}"
+        left = moments.time_until(cluster, job.not_before, always_dated=True)
+        return f"its Execution_Time comes in {left}"
     if closed_account := cluster.closed_accounts.get(job.request_group.user):
         _, cause = closed_account
         return cause

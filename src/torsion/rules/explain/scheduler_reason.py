@@ -7,8 +7,8 @@ from torsion.model.resource_request import RequestGroup
 from torsion.model.scheduler_records import ANY_RESERVATION
 from torsion.pbs.escaping import counted
 from torsion.pbs.ids import format_id
-from torsion.pbs.units import format_duration
 from torsion.rules.explain import resource_reason
+from torsion.rules.explain.moments import time_until
 from torsion.rules.explain.resource_reason import join_reasons
 from torsion.rules.state import Cluster
 from torsion.scheduler.backfill.availability import keeps_out
@@ -44,7 +44,7 @@ def explain(cluster: Cluster, job: Job, element: int | None, cache: dict[Request
     return join_reasons(
         cache[group],
         _who_is_ahead(cluster, forecast.first, job, estimate),
-        _describe_estimate(estimate, cluster.now.wall),
+        _describe_estimate(cluster, estimate),
     )
 
 
@@ -278,11 +278,11 @@ def _describe_reservation(
     subject = f"reservation {occupancy.reservation.name}{where}"
     now = cluster.now.wall
     if occupancy.start > now:
-        left = format_duration(occupancy.start - now)
+        left = time_until(cluster, occupancy.start)
         return f"it would run into {subject}, which begins in {left}{_walltime_hint(job_policy)}"
     if occupancy.end == inf:
         return f"it has no access to {subject}, which has no end"
-    return f"it has no access to {subject}, which ends in {format_duration(occupancy.end - now)}"
+    return f"it has no access to {subject}, which ends in {time_until(cluster, occupancy.end)}"
 
 
 def _why_not_in_own_reservation(cluster: Cluster, job_policy: EffectivePolicy) -> str:
@@ -303,7 +303,7 @@ def _why_not_in_own_reservation(cluster: Cluster, job_policy: EffectivePolicy) -
         return f"it would not end within reservation {name}{_walltime_hint(job_policy)}"
     start = min(reservation.start for reservation in long_enough)
     if start > now:
-        return f"its reservation {name} begins in {format_duration(start - now)}"
+        return f"its reservation {name} begins in {time_until(cluster, start)}"
     return f"it waits for room in reservation {name}"
 
 
@@ -335,13 +335,13 @@ def _who_is_ahead(cluster: Cluster, first: Job | None, job: Job, estimate: Start
     return text
 
 
-def _describe_estimate(estimate: StartEstimate, now: float) -> str:
+def _describe_estimate(cluster: Cluster, estimate: StartEstimate) -> str:
     if estimate.start == inf:
         return ""
-    if is_open_ended(estimate.start, now):
+    if is_open_ended(estimate.start, cluster.now.wall):
         text = "its start depends on jobs that have no walltime"
         return f"nodes are reserved for it, but {text}" if estimate.reserved else text
-    left = format_duration(max(0, estimate.start - now))
+    left = time_until(cluster, estimate.start)
     if estimate.reserved:
         return f"its start is reserved, and is due within {left}"
     if estimate.rough:
