@@ -7,7 +7,8 @@ from torsion.pbs import errors
 from torsion.protocol.requests import Hold, ReleaseHolds, WaitForRunChange
 from torsion.rules.checkpoint import checkpoint_requests, images
 from torsion.rules.events import Caller, StoredRecords
-from torsion.rules.jobs import element_dependencies, lifecycle, selection
+from torsion.rules.explain import pending_reason
+from torsion.rules.jobs import element_dependencies, lifecycle, selection, set_aside
 from torsion.rules.jobs.job_action import FollowUp, JobAction
 from torsion.rules.jobs.selection import HOLD_KINDS, SelectedJob
 from torsion.rules.runs import start_failures
@@ -133,14 +134,45 @@ def _release(cluster: Cluster, caller: Caller, kinds: str) -> JobAction:
         detail = f"Holds {kinds} released at request of {caller.title}"
         selection.record(cluster, target, HistoryKind.NOTED, detail)
         lifecycle.refresh(cluster, job)
-        if element_dependencies.is_dependent(job, target.element):
-            return f"{cluster.job_id(job, target.element)} still waits for its dependencies"
-        return None
+        return _still_held_warning(cluster, caller, target)
 
     def applies(job: Job) -> bool:
         return not set(kinds).isdisjoint(job.array.holds if job.array else job.holds)
 
     return JobAction(act, applies)
+
+
+def _still_held_warning(cluster: Cluster, caller: Caller, target: SelectedJob) -> str | None:
+    """Says what still keeps a job back after qrls, if anything does."""
+    job = target.job
+    job_id = cluster.job_id(job, target.element)
+    is_dependent = element_dependencies.is_dependent(job, target.element)
+    holds = _remaining_holds(target)
+    if not holds:
+        return f"{job_id} still waits for its dependencies" if is_dependent else None
+    if job.set_aside:
+        return f"{job_id} is still held: {set_aside.explain(job)}"
+    warning = f"{job_id} still has "
+    if job.array and target.element is None:
+        warning += "elements with "
+    warning += pending_reason.describe_holds(holds)
+    if "s" in holds and not caller.manager:
+        warning += ", which only a manager may do"
+    elif "o" in holds and not caller.operator:
+        warning += ", which only an operator may do"
+    return f"{warning}; it also waits for its dependencies" if is_dependent else warning
+
+
+def _remaining_holds(target: SelectedJob) -> str:
+    """Returns the letters of the job's holds, or of those on any selected element that waits."""
+    array = target.job.array
+    if array is None:
+        return target.job.holds
+    kinds = [kind for kind in HOLD_KINDS if kind in array.holds]
+    if not kinds:
+        return ""
+    waiting = array.waiting_among(target.positions)
+    return "".join(kind for kind in kinds if waiting.overlaps(array.holds[kind]))
 
 
 def _release_kinds(cluster: Cluster, caller: Caller, target: SelectedJob, kinds: str) -> None:

@@ -92,3 +92,16 @@ def test_qdel_all(site):
     site.ok("qdel", "all")
     assert site.finished(running)["exit_status"] == "271"
     assert "exit_status" not in site.finished(waiting)
+
+
+def test_qrls_names_the_holds_that_remain(site, alice):
+    job, array = alice.qsub(ENDLESS, "-h"), alice.qsub(ENDLESS, "-h", "-t", "1-3")
+    site.ok("qhold", "-h", "o", job)
+    site.ok("qhold", "-h", "s", "-t", "2", array)
+    result = alice.run("qrls", job)
+    assert result.returncode == 0
+    assert f"{job} still has an operator hold; release it with qrls -h o, which" in result.stderr
+    assert alice.run("qrls", "-t", "1", array).stderr == ""
+    warning = site.run("qrls", array).stderr
+    assert warning.endswith("still has elements with a system hold; release it with qrls -h s\n")
+    assert site.run("qrls", "-h", "os", job, array).stderr == ""
