@@ -1,7 +1,7 @@
 """What `torsion doctor` says about the cluster, as far as the server can see, and what to do.
 
-This module has the findings about the server, queues and jobs. `host_findings` and
-`damage_findings` have the others.
+This module has the findings about the server, queues and jobs. `host_findings`,
+`offline_findings` and `damage_findings` have the others.
 """
 
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ from shlex import quote
 
 from torsion.model.job import Job, JobState
 from torsion.pbs.escaping import counted
-from torsion.pbs.units import format_duration
+from torsion.pbs.units import describe_duration
 from torsion.protocol.api_types import Finding
 from torsion.rules import permissions
 from torsion.rules.checkpoint import resume_placeholders
 from torsion.rules.events import Caller
-from torsion.rules.explain import damage_findings, host_findings, resource_reason
+from torsion.rules.explain import damage_findings, host_findings, offline_findings, resource_reason
 from torsion.rules.nodes import silence
 from torsion.rules.state import Cluster
 from torsion.scheduler.pending_queue import PendingQueue
@@ -30,6 +30,7 @@ def general_findings(cluster: Cluster, caller: Caller) -> Iterator[Finding]:
     """Yields all findings except those about pending queues, which may take several steps."""
     yield from _server_findings(cluster)
     yield from damage_findings.findings(cluster, caller)
+    yield from offline_findings.findings(cluster, caller)
     yield from host_findings.findings(cluster)
     yield from _queue_findings(cluster)
     for job, finding in _job_findings(cluster):
@@ -76,7 +77,8 @@ def _server_findings(cluster: Cluster) -> Iterator[Finding]:
         yield Finding(True, "server", "scheduling is turned off, so no job starts", remedy)
     for standby in cluster.servers:
         if standby.silent_s > _MAX_STANDBY_SILENCE_S and not standby.leads:
-            cause = f"this standby server has been silent for {format_duration(standby.silent_s)}"
+            silent_for = describe_duration(standby.silent_s)
+            cause = f"this standby server has been silent for {silent_for}"
             remedy = (
                 f"run `torsion doctor` on {standby.host};"
                 f" if it is gone, `torsion retire-standby {standby.id}`"
