@@ -113,7 +113,7 @@ def _nodes_by_state(summary: Summary) -> Metric:
 
 def _runs_by_outcome(summary: Summary) -> Metric:
     family = CounterMetricFamily("torsion_runs_ended", "Runs with an outcome", labels=("outcome",))
-    for outcome in ("succeeded", "failed", "lost"):
+    for outcome in ("succeeded", "failed", "deleted", "lost"):
         family.add_metric((outcome,), getattr(summary, outcome))
     return family
 
