@@ -87,6 +87,9 @@ torsion token --list
 torsion api-token --list
 GET /api/v1/jobs
 GET /api/v1/jobs?text=nothing
+GET /api/v1/jobs?elements=true&outcome=failed&node={node}
+GET /api/v1/jobs?elements=true&state=queued
+GET /api/v1/jobs/{array}/map
 GET /api/v1/jobs/{waiting}
 GET /api/v1/jobs/{waiting}/why
 GET /api/v1/jobs/{array}/details
@@ -97,7 +100,11 @@ GET /api/v1/jobs/{finished}/output
 GET /api/v1/history
 GET /api/v1/history?name=nothing
 GET /api/v1/events?after=0
+GET /api/v1/usage?by=month&by=user
+GET /api/v1/usage.csv
 GET /api/v1/nodes
+GET /api/v1/nodes/{node}
+GET /api/v1/counts
 GET /api/v1/me
 GET /api/v1/summary
 GET /api/v1/findings
@@ -154,6 +161,8 @@ CASES = (
     Case("pbsnodes -o {nodes}", after="pbsnodes -c {nodes}"),
     Case("POST /api/v1/nodes/{node}/drain", after="pbsnodes -c {node}"),
     Case("POST /api/v1/nodes/{node}/undrain", before="pbsnodes -o {node}"),
+    Case("POST /api/v1/drain", body='{"nodes": ["{node}"]}', after="pbsnodes -c {node}"),
+    Case("POST /api/v1/undrain", body='{"nodes": ["{node}"]}', before="pbsnodes -o {node}"),
     Case(_RESERVE, after="releaseres extra"),
     Case("releaseres extra", before=_RESERVE),
     Case("changeparam BACKFILLDEPTH 99999", after="torsion policy unset BACKFILLDEPTH"),

@@ -59,6 +59,8 @@ def _measure(site: Site, case: Case, idle_share: float) -> Cost:
     try:
         if case.stops_server:
             return _measure_stop_or_start(site, case)
+        # A body is JSON, whose own braces would confuse `format_map`.
+        case = case._replace(body=case.body.replace("{node}", "{node}".format_map(placeholders)))
         return _measure_with_probes(site, case, case.line.format_map(placeholders), idle_share)
     finally:
         if case.after:

@@ -133,7 +133,7 @@ def run_request(site: Site, line: str, body: str) -> ClientCost:
     (proc_dir / "clear_refs").write_text("5")  # This resets the process's peak memory.
     before_s = cpu_s(site.web.pid)
     with closing(http.client.HTTPConnection(site.web_address, timeout=600)) as connection:
-        connection.request(method, quote(path, "/?="), body or None, headers)
+        connection.request(method, quote(path, "/?=&"), body or None, headers)
         response = connection.getresponse()
         if response.status >= 300:
             raise CaseFailed(f"it answered {response.status}: {response.read()[:300]}")

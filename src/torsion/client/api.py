@@ -7,15 +7,16 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from datetime import tzinfo
 from functools import partial
 from hashlib import sha256
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast, get_args
 
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client import history_rows, job_names, resource_use
+from torsion.client import history_rows, job_names, resource_use, usage_report
 from torsion.client.api_session import ApiSession, pages
 from torsion.client.array_failures import advice_about, group_failures
 from torsion.client.array_output import ArrayFiles, ArrayOutput, ElementOutput, with_prefixes
@@ -34,23 +35,26 @@ from torsion.client.submit.change_filter import fetch_script
 from torsion.client.submit.command_request import CommandFields, CommandRequest, PreparedCommand
 from torsion.client.submit.submit_message import filter_of_this_host
 from torsion.client.submit.user_context import ProgramContext, TokenContext, UserContext
-from torsion.pbs import errors
+from torsion.model.clock import PERIOD_S
+from torsion.pbs import attribute_types, errors
 from torsion.pbs.errors import PbsError
-from torsion.pbs.escaping import one_line
+from torsion.pbs.escaping import is_number, one_line
 from torsion.pbs.ids import number_in, split_range
 from torsion.protocol import api_types
 from torsion.protocol.addresses import token_name
-from torsion.protocol.api_types import Accepted, Event, Job, State
+from torsion.protocol.api_types import Accepted, Event, Job, Outcome, State, UsageKey
 from torsion.state_directory import StateDirectory
 
 if TYPE_CHECKING:
     from torsion.protocol import request_dicts
 
 Row = TypeVar("Row")
+Choice = TypeVar("Choice", bound=str)
 Stream = Literal["output", "error"]
 _LETTER_BY_STATE: dict[str, str] = {state: letter for letter, state in api_types.STATES.items()}
 # The server may take this long to say that a job has not ended yet.
 _MAX_SERVER_WAIT_S = 7.0
+_NODES_PER_REQUEST = 250
 
 
 class Client:
@@ -196,11 +200,33 @@ class Client:
             target=_as_queue(queue), users=[user] if user else [], states=_state_letters(states)
         )
 
-    def elements(self, array_id: str, *, first: int = 0) -> Iterator[Job]:
-        """Yields an array's elements in order, from the index `first`."""
-        found = self._list_jobs(target=self._one_id(array_id), elements=True, resume=(0, first))
+    def elements(
+        self,
+        array_id: str,
+        *,
+        first: int = 0,
+        states: Iterable[State] = (),
+        outcomes: Iterable[Outcome] = (),
+        node: str = "",
+        since: float = 0,
+    ) -> Iterator[Job]:
+        """Yields an array's elements in order, from index `first`. The filters are `search`'s."""
+        found = self._list_jobs(
+            target=self._one_id(array_id),
+            elements=True,
+            resume=(0, first),
+            states=_state_letters(states),
+            outcomes=_checked_outcomes(outcomes),
+            nodes=[node] if node else [],
+            ended_after=float(since),
+        )
         # The first page is fetched now, so that an unknown id is refused at once.
         return chain(list(islice(found, 1)), found)
+
+    def element_map(self, array_id: str) -> list[api_types.MapCell]:
+        """Divides an array into 1,000 cells at most, and counts the elements of each by state."""
+        lines = self._ask({"type": "maparray", "job": self._one_id(array_id)})["lines"]
+        return [json.decode(line, type=api_types.MapCell) for line in lines]
 
     def search(
         self,
@@ -209,12 +235,20 @@ class Client:
         user: str = "",
         queue: str = "",
         states: Iterable[State] = (),
+        outcomes: Iterable[Outcome] = (),
+        node: str = "",
+        since: float = 0,
+        elements: bool = False,
         limit: int = 100,
-        cursor: int | None = None,
-    ) -> tuple[list[Job], int | None]:
+        cursor: str | None = None,
+    ) -> tuple[list[Job], str | None]:
         """Returns a page of all remembered jobs, newest first, and the next cursor or None.
 
-        `text` is a part of a name, or a whole job number, user or account.
+        `text` is a part of a name, or a whole job number, user, account or node. `since` selects
+        what has ended since then.
+
+        With `elements`, the filters test each element of an array. Many matching elements may then
+        come as one `Job` for their array, whose `matches` counts them.
         """
         request: request_dicts.SearchJobsDict = {
             "type": "search",
@@ -222,15 +256,22 @@ class Client:
             "user": user,
             "queue": queue,
             "states": _state_letters(states),
+            "outcomes": _checked_outcomes(outcomes),
+            "node": node,
+            "ended_after": float(since),
+            "elements": elements,
         }
+        if cursor is not None:
+            request["resume"], request["resume_index"] = parse_cursor(cursor)
         found: list[Job] = []
         while len(found) < limit:
             request["limit"] = min(200, limit - len(found))
-            request["resume"] = cursor
             reply = self._ask(request)
             found += (json.decode(line, type=Job) for line in reply["lines"])
-            if (cursor := reply["resume"]) is None:
-                break
+            if reply["resume"] is None:
+                return found, None
+            request["resume"], request["resume_index"] = reply["resume"], reply["resume_index"]
+            cursor = f"{reply['resume']}-{reply['resume_index']}"
         return found, cursor
 
     def history(
@@ -248,44 +289,95 @@ class Client:
         fold: bool = False,
         job_id: str = "",
         failed: bool = False,
+        deleted: bool = False,
         with_reruns: bool = False,
     ) -> Iterator[Job]:
         """Yields the jobs and elements that ended between `since` and `until`.
 
         They are sorted by number and index, and start at the pair `first`. `name` is a shell
         pattern. `nodes` selects the jobs that ran on at least one of those nodes. `job_id` selects
-        one job, or some of an array's elements, and `failed` those that did not succeed.
+        one job, or some of an array's elements. `failed` and `deleted` select those outcomes.
         `with_reruns` takes each element of that job from whichever of its reruns ran it last.
 
         With `fold`, the elements of a huge array that were deleted while they waited come as one
         `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
         """
+        list_all = partial(self._list_jobs, history=True, elements=True, ended_after=1.0)
         list_ended = partial(
-            self._list_jobs,
+            list_all,
             users=_as_list(users),
             groups=_as_list(groups),
             accounts=_as_list(accounts),
             nodes=_as_list(nodes),
             name=name,
-            history=True,
-            elements=True,
             ended_after=max(1.0, since),
             ended_before=float(until),
         )
+        outcomes: list[Outcome] = []
+        if failed:
+            outcomes.append("failed")
+        if deleted:
+            outcomes.append("deleted")
+        list_matches = partial(list_ended, outcomes=outcomes)
         if with_reruns:
-            jobs = history_rows.latest_elements(
-                list_ended(target=member, resume=(number_in(member), first[1]))
-                for member in self._family(job_id)
+            places = [(member, (number_in(member), first[1])) for member in self._family(job_id)]
+            jobs = history_rows.latest_matches(
+                [list_all(target=member, resume=resume) for member, resume in places],
+                [list_matches(target=member, resume=resume) for member, resume in places],
             )
         else:
             target = self.resolve(job_id) if job_id else _as_queue(queue)
-            jobs = list_ended(target=target, resume=first, fold=fold, failed_only=failed)
-        jobs = (
-            job
-            for job in jobs
-            if not (failed and job.succeeded) and queue.partition("@")[0] in ("", job.queue)
-        )
+            jobs = list_matches(target=target, resume=first, fold=fold)
+        jobs = (job for job in jobs if queue.partition("@")[0] in ("", job.queue))
         return history_rows.join_folded_rows(jobs) if fold else jobs
+
+    def usage(
+        self,
+        by: Sequence[UsageKey] = ("user",),
+        *,
+        since: float = 0,
+        until: float = 0,
+        users: Sequence[str] = (),
+        groups: Sequence[str] = (),
+        accounts: Sequence[str] = (),
+        queue: str = "",
+        name: str = "",
+        nodes: Sequence[str] = (),
+        time_zone: tzinfo | None = None,
+    ) -> api_types.UsageReport:
+        """Adds up what `history` would yield, as `torsion usage` does.
+
+        It is far quicker if both times are whole quarters of an hour, and neither `name` nor
+        `nodes` is given. Months are those of `time_zone`, or else of the local zone.
+        """
+        keys = _checked(by, get_args(UsageKey))
+        user_names = [user.partition("@")[0] for user in _as_list(users)]
+        queues = [queue.partition("@")[0]] if queue else []
+        wanted = (user_names, _as_list(groups), _as_list(accounts), queues)
+        if queue:
+            # This refuses a queue that does not exist.
+            self._ask(
+                {"type": "describe", "kind": "queue", "names": queues, "attributes": ["enabled"]}
+            )
+
+        def read_sums(start: float, end: float) -> usage_report.Sums:
+            if name or nodes or start % PERIOD_S or end % PERIOD_S:
+                jobs = self.history(
+                    since=start,
+                    until=end,
+                    name=name,
+                    nodes=nodes,
+                    fold=True,
+                    users=users,
+                    groups=groups,
+                    accounts=accounts,
+                    queue=queue,
+                )
+                return usage_report.sums_of_jobs(jobs)
+            return usage_report.only(wanted, usage_report.stored_sums(self._ask, start, end))
+
+        until = until or usage_report.FOR_EVER
+        return usage_report.make_report(self._ask, read_sums, keys, since, until, time_zone)
 
     def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
@@ -324,12 +416,16 @@ class Client:
         reply = self._ask({"type": "follow", "after": after, "job": job_id})
         return [json.decode(line, type=Event) for line in reply["lines"]], reply["resume"]
 
-    def hold(self, *job_ids: str) -> None:
-        """Holds jobs. Like `qhold`, it waits for the checkpoint of a running job that takes one."""
-        self._change({"type": "hold", "jobs": job_ids})
+    def hold(self, *job_ids: str) -> list[str]:
+        """Holds jobs, and returns the warnings that `qhold` would print.
 
-    def release(self, *job_ids: str) -> None:
-        self._change({"type": "hold", "jobs": job_ids, "release": True})
+        Like `qhold`, it waits for the checkpoint of a running job that takes one.
+        """
+        return self._change({"type": "hold", "jobs": job_ids})
+
+    def release(self, *job_ids: str, holds: str = "u") -> list[str]:
+        """Lifts holds, and returns the warnings. `holds` has letters as for `qrls -h`."""
+        return self._change({"type": "hold", "jobs": job_ids, "release": True, "kinds": holds})
 
     def delete(self, *job_ids: str) -> None:
         self._change({"type": "delete", "jobs": job_ids})
@@ -443,22 +539,38 @@ class Client:
         """Returns the nodes, sorted by name. `first` is how many to skip."""
         return list(islice(self._iterate_info("nodes", api_types.Node, first), limit))
 
-    def drain(self, node: str, note: str = "") -> None:
-        """Takes a node offline, as `pbsnodes -o` does: its jobs go on, but no others start there.
+    def node(self, name: str) -> api_types.NodeDetails:
+        """Returns one node with its jobs, their ends and its health."""
+        (line,) = self._ask({"type": "inquire", "topic": "node", "name": name})["lines"]
+        return json.decode(line, type=api_types.NodeDetails)
 
-        Only operators may do so.
+    def drain(self, node: str | Iterable[str], note: str = "") -> None:
+        """Takes nodes offline, as `pbsnodes -o` does: their jobs go on, but no others start there.
+
+        The note says why. Without one, a node that is offline already keeps its note. Only
+        operators may drain nodes.
         """
-        assignments = [("state", "=", "offline")]
-        if note:
-            assignments.append(("note", "=", note))
-        self._set_node(node, assignments)
+        try:
+            attribute_types.line(note)
+        except ValueError as error:
+            raise errors.UsageError("the note cannot be kept", str(error)) from None
+        nodes = self._nodes_named(_as_list(node))
+        kept = [each.name for each in nodes if each.state == "offline" and not note]
+        self._set_state(nodes, "offline", note, keep_notes_of=set(kept))
 
-    def undrain(self, node: str) -> None:
-        self._set_node(node, [("state", "=", "free")])
+    def undrain(self, node: str | Iterable[str]) -> None:
+        """Returns nodes to service, and removes the notes that said why they were offline."""
+        nodes = self._nodes_named(_as_list(node))
+        kept = [each.name for each in nodes if each.state != "offline"]
+        self._set_state(nodes, "free", "", keep_notes_of=set(kept))
 
     def findings(self) -> list[api_types.Finding]:
         """Returns what `torsion doctor` learns from the server, with serious findings first."""
         return self._fetch_info("findings", api_types.Finding)
+
+    def counts(self) -> api_types.JobCounts:
+        """Returns how many of the jobs and elements that `qstat -t` lists are in each state."""
+        return self._fetch_info("counts", api_types.JobCounts)[0]
 
     def summary(self) -> api_types.Summary:
         return self._fetch_info("summary", api_types.Summary)[0]
@@ -564,8 +676,10 @@ class Client:
             yield from (json.decode(line, type=row) for line in reply["lines"])
             resume = reply["resume"]
 
-    def _change(self, request: "request_dicts.JobChangeDict | request_dicts.ManageDict") -> None:
-        """Asks for a change to each job in the request, and then raises the first refusal."""
+    def _change(
+        self, request: "request_dicts.JobChangeDict | request_dicts.ManageDict"
+    ) -> list[str]:
+        """Asks for a change to each job, and then raises the first refusal or returns warnings."""
         reply = self._ask(request)
         for pending in reply["pending"]:
             while not self._ask(pending)["complete"]:
@@ -574,20 +688,35 @@ class Client:
             problem = reply["problems"][0]
             subject = problem["subject"] or problem["given"]
             raise PbsError(problem["code"], f"{problem['text']} {subject}", problem["cause"])
+        return list(reply["warnings"])
 
-    def _set_node(self, name: str, assignments: list[tuple[str, str, str]]) -> None:
-        # The node must exist, because in a qmgr request some names stand for all nodes.
-        if not (name and self._ask({"type": "inquire", "topic": "nodes", "name": name})["lines"]):
-            raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
-        self._change(
-            {
-                "type": "manage",
-                "verb": "set",
-                "kind": "node",
-                "names": [name],
-                "assignments": assignments,
-            }
-        )
+    def _nodes_named(self, names: list[str]) -> list[api_types.Node]:
+        if len(names) == 1:
+            return [self.node(names[0]).node]
+        by_name = {node.name: node for node in self.nodes()}
+        for name in names:
+            if name not in by_name:
+                raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
+        return [by_name[name] for name in names]
+
+    def _set_state(
+        self, nodes: list[api_types.Node], state: str, note: str, keep_notes_of: set[str]
+    ) -> None:
+        set_state = ("state", "=", state)
+        others = [node.name for node in nodes if node.name not in keep_notes_of]
+        changes = ((others, [set_state, ("note", "=", note)]), (sorted(keep_notes_of), [set_state]))
+        for names, assignments in changes:
+            # The server makes each request's changes in one go, so a request must stay small.
+            for start in range(0, len(names), _NODES_PER_REQUEST):
+                self._change(
+                    {
+                        "type": "manage",
+                        "verb": "set",
+                        "kind": "node",
+                        "names": names[start : start + _NODES_PER_REQUEST],
+                        "assignments": assignments,
+                    }
+                )
 
     def _job_with_output(self, job_id: str) -> Job:
         if (job := self.job(job_id)).elements:
@@ -608,6 +737,27 @@ def _letter_of(stream: Stream) -> Letter:
 def _as_list(names: Iterable[str]) -> list[str]:
     """A string is one name, and not a sequence of letters."""
     return [names] if isinstance(names, str) else list(names)
+
+
+def _checked(given: Iterable[Choice], choices: Sequence[str]) -> list[Choice]:
+    """Returns the values without repeats, and refuses any that is not one of the choices."""
+    values = list(dict.fromkeys(_as_list(given)))
+    for value in values:
+        if value not in choices:
+            raise errors.UsageError(f"{value!r} is not one of {', '.join(choices)}")
+    return cast(list[Choice], values)
+
+
+def _checked_outcomes(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return _checked(outcomes, get_args(Outcome))
+
+
+def parse_cursor(cursor: str) -> tuple[int, int]:
+    """Returns the job number and the index in the cursor of a page of jobs."""
+    number, _, index = str(cursor).partition("-")
+    if not (is_number(number) and is_number(index)):
+        raise errors.UsageError(f"{str(cursor)[:80]!r} is not the cursor of a page")
+    return int(number), int(index)
 
 
 def _deadline(timeout_s: float | None) -> float:

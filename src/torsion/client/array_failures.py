@@ -14,7 +14,7 @@ from torsion.client.array_results import ArrayResults
 from torsion.pbs import exit_status
 from torsion.pbs.array_spec import format_ranges
 from torsion.pbs.escaping import one_line
-from torsion.protocol.api_types import FailedElement, FailureGroup
+from torsion.protocol.api_types import FailedElement, FailureGroup, Outcome
 
 if TYPE_CHECKING:
     from torsion.protocol.replies import ElementResult
@@ -37,17 +37,17 @@ _CAUSES = {
     exit_status.OVER_WALLTIME: "killed at the walltime",
     exit_status.OVER_CPU_TIME: "killed at the limit on CPU time",
     exit_status.OVER_SPOOL: "killed for the size of the output",
-    exit_status.DELETED: "deleted while running",
 }
 
 RowLookup = Callable[[int], dict[str, str] | None]
 
 
 class _Group:
-    """The failures with one exit status, as they are gathered."""
+    """The failures with one exit status, or the deletions, as they are gathered."""
 
     def __init__(self, first: ElementResult) -> None:
         self.status = first.exit_status
+        self.was_deleted = first.was_deleted
         self.comment = first.comment  # It becomes empty unless they all have the same one.
         self.ranges: list[range] = []
         self.nodes: Counter[str] = Counter()
@@ -70,12 +70,13 @@ def group_failures(
     results: ArrayResults, errors: ArrayFiles | None, row_of: RowLookup
 ) -> list[FailureGroup]:
     """Returns the groups, with the largest first. Without `errors`, they have no examples."""
-    by_status: dict[int | None, _Group] = {}
+    by_status: dict[tuple[int | None, bool], _Group] = {}
     for page in results.pages(failed_only=True, letter="e" if errors else None):
         for result in page:
-            if result.exit_status not in by_status:
-                by_status[result.exit_status] = _Group(result)
-            by_status[result.exit_status].add(result)
+            key = (result.exit_status, result.was_deleted)
+            if key not in by_status:
+                by_status[key] = _Group(result)
+            by_status[key].add(result)
     groups = []
     for position, group in enumerate(
         sorted(by_status.values(), key=lambda group: -group.nodes.total())
@@ -87,11 +88,15 @@ def group_failures(
         # The cause already says that the element was killed, and for what.
         _, _, detail = group.comment.rpartition("job killed: ")
         detail = detail.removeprefix("it ran out of memory: ")
-        cause = ": ".join(filter(None, (_cause_of(group.status), detail)))
+        ending = "deleted while running" if group.was_deleted else _cause_of(group.status)
+        cause = ": ".join(filter(None, (ending, detail)))
+        outcome: Outcome = "deleted" if group.was_deleted else "failed"
         indices = format_ranges(group.ranges, _MAX_RANGES_SHOWN)
         nodes = dict(group.nodes.most_common())
         groups.append(
-            FailureGroup(cause, group.status, group.nodes.total(), indices, nodes, examples)
+            FailureGroup(
+                cause, group.status, group.nodes.total(), indices, nodes, examples, outcome
+            )
         )
     return groups
 

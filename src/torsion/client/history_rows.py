@@ -1,6 +1,7 @@
 """Joining the rows of the server's listings of ended jobs, for `Client.history`."""
 
 from collections.abc import Iterable, Iterator
+from heapq import merge
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -11,16 +12,30 @@ from torsion.protocol import api_types
 from torsion.protocol.api_types import Job
 
 
-def latest_elements(listings: Iterable[Iterable[Job]]) -> Iterator[Job]:
+def latest_matches(listings: list[Iterator[Job]], matches: list[Iterator[Job]]) -> Iterator[Job]:
     """Merges the listings of a family's arrays, of which the oldest comes first.
 
-    Each index comes from the last array that started it, or else from the last that has it.
+    Each index comes from the last array that started it, or else from the last that has it. It is
+    then left out unless it is also among `matches`, which are the same listings with filters.
     """
-    return last_of_each(
-        listings,
-        index_of=lambda job: index_in(job.id) or 0,
-        counts=lambda job: job.started_at is not None,
+    latest = last_of_each(
+        listings, index_of=_index_of, counts=lambda job: job.started_at is not None
     )
+    matching = merge(*matches, key=_index_of)
+    # At each index the matches come first, and the latest element comes last.
+    marked = merge(
+        ((job, False) for job in matching),
+        ((job, True) for job in latest),
+        key=lambda pair: _index_of(pair[0]),
+    )
+    for _, of_one_index in groupby(marked, key=lambda pair: _index_of(pair[0])):
+        *earlier, (job, is_latest) = of_one_index
+        if is_latest and any(match.id == job.id for match, _ in earlier):
+            yield job
+
+
+def _index_of(job: Job) -> int:
+    return index_in(job.id) or 0
 
 
 def join_folded_rows(jobs: Iterable[Job]) -> Iterator[Job]:
@@ -33,4 +48,4 @@ def join_folded_rows(jobs: Iterable[Job]) -> Iterator[Job]:
             else:
                 yield job
         if folded:
-            yield replace(folded, elements=api_types.Elements(count, 0, 0, 0, failed=count))
+            yield replace(folded, elements=api_types.Elements(count, 0, 0, 0, 0, deleted=count))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from torsion.model.checkpoint import CheckpointProgress, PendingDeletion
+from torsion.model.clock import period_of
 from torsion.model.damage import Damage
 from torsion.model.delivery import Delivery
 from torsion.model.job import Job, JobSpec
@@ -16,6 +17,7 @@ from torsion.model.scheduler_records import FairshareUsage, Reservation, Schedul
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 from torsion.model.sister_release import SisterRelease
 from torsion.model.sweep import RowBlock, TableClaim
+from torsion.model.totals import Totals
 
 
 class HistoryKind(StrEnum):
@@ -71,6 +73,9 @@ class Changes(Struct):
     table_claims: dict[tuple[bytes, int], TableClaim] = {}  # By table and job number.
     runs: dict[tuple[int, int], Run] = {}  # By job number and attempt.
     history: list[HistoryEvent] = []
+    totals: dict[tuple[int, int], Totals] = {}  # What to add, by period and job number.
+    labelling_jobs: dict[int, Job] = {}  # Those of their jobs that are not among `jobs`.
+    reassigned: set[int] = set()  # The arrays whose totals now belong to another queue or account.
     # By user and request id: when the request was answered, and the encoded answer.
     answers: dict[tuple[str, bytes], tuple[float, bytes]] = {}
     server: Server | None = None
@@ -95,6 +100,11 @@ class Changes(Struct):
 
     def claim(self, claim: TableClaim) -> None:
         self.table_claims[claim.table, claim.number] = claim
+
+    def add_totals(self, at: float, number: int, more: Totals) -> None:
+        key = (period_of(at), number)
+        earlier = self.totals.get(key)
+        self.totals[key] = earlier.plus(more) if earlier else more
 
     def __bool__(self) -> bool:
         return self != _NOTHING

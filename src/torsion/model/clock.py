@@ -24,3 +24,12 @@ def doubted_s(jumps: Iterable[ClockJump], age_s: float = _MAX_DOUBT_S) -> float:
     case, whatever dates from before the jump has really reached that age.
     """
     return sum(jump.size_s for jump in jumps if jump.lasted_s < min(jump.size_s, age_s))
+
+
+# Usage is added up by periods of this length. All time zones differ by a multiple of it.
+PERIOD_S = 900
+
+
+def period_of(at: float) -> int:
+    """Returns the start of the period that contains this time."""
+    return int(at // PERIOD_S) * PERIOD_S

@@ -235,6 +235,8 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     # Its two paths are directories, in which the output of all its elements is collected.
     collects_output: bool = False
     rerun_of: int | None = None  # The number of the job from which `torsion rerun` made it.
+    # The first of the dependencies that it was given, to show even after they have been met.
+    dependencies: tuple[Dependency, ...] = ()
 
     def resources_of(self, attempt: int) -> dict[str, str]:
         """Returns the resources that were in force for one of the job's runs."""

@@ -13,6 +13,7 @@ from math import gcd
 from msgspec import Struct
 from msgspec.structs import replace
 
+from torsion.model.clock import period_of
 from torsion.model.ranges import Ranges
 
 
@@ -23,9 +24,12 @@ class Cancellation(Struct, array_like=True):
     exit_status: int | None = None
     by_dependency: bool = False
     positions: Ranges = Ranges()
+    at: float = 0.0  # When the latest of them was ended.
 
 
 DELETED_WHILE_WAITING = Cancellation("deleted while it waited")
+# Beyond this many, elements share an earlier cancellation's time, so that the record stays small.
+_MAX_CANCELLATIONS = 100
 
 
 class JobArray(Struct, array_like=True):
@@ -54,7 +58,7 @@ class JobArray(Struct, array_like=True):
     # date because the time to work it out grows with the number of gaps in the ranges.
     unheld: Ranges | None = None
     failed: Ranges = Ranges()  # The elements whose last run failed or was deleted.
-    own_failures: int = 0  # How many of those were not deleted.
+    killed: Ranges = Ranges()  # Those of them that were deleted.
     cancellations: list[Cancellation] = []
     # Positions that are not among its elements, because they succeeded in an earlier job.
     skipped: Ranges = Ranges()
@@ -75,6 +79,11 @@ class JobArray(Struct, array_like=True):
         array = cls(first, step, Ranges(), Ranges(), limit)
         array.every = array.waiting = array._positions(indices, max_ranges)
         return array
+
+    @property
+    def failure_count(self) -> int:
+        """How many elements have failed without having been deleted."""
+        return len(self.failed) - len(self.killed)
 
     def index(self, position: int) -> int:
         return self.first + position * self.step
@@ -149,6 +158,13 @@ class JobArray(Struct, array_like=True):
             found |= cancellation.positions & positions
         return found
 
+    def deleted(self) -> Ranges:
+        """Returns the elements that were deleted while they ran, or cancelled while they waited."""
+        found = self.killed
+        for cancellation in self.cancellations:
+            found |= cancellation.positions
+        return found
+
     def finished(self, running: Iterable[int | None]) -> Ranges:
         """Returns the elements that have ended, given the indices of those that have a run."""
         return self.every - self.waiting - self.positions_of(running)
@@ -184,15 +200,21 @@ class JobArray(Struct, array_like=True):
         if self.unheld is not None:
             self.unheld = self.unheld - positions if self.waiting else Ranges()
 
-    def cancel(self, positions: Ranges, reason: Cancellation) -> None:
-        """Drops these waiting elements, and notes why. The reason's own positions are ignored."""
+    def cancel(self, positions: Ranges, reason: Cancellation, now: float) -> float:
+        """Drops these waiting elements, and notes why. Returns the time that is noted for them.
+
+        The reason's own positions and time are ignored.
+        """
         self.drop(positions)
         self.raised -= positions
-        for earlier in self.cancellations:
-            if earlier.comment == reason.comment:
-                earlier.positions |= positions
-                return
-        self.cancellations = [*self.cancellations, replace(reason, positions=positions)]
+        alike = [each for each in self.cancellations if each.comment == reason.comment]
+        if alike and period_of(alike[-1].at) == period_of(now):
+            alike[-1].at = now
+        elif not alike or len(self.cancellations) < _MAX_CANCELLATIONS:
+            self.cancellations = [*self.cancellations, replace(reason, positions=positions, at=now)]
+            return now
+        alike[-1].positions |= positions
+        return alike[-1].at
 
     def hold(self, kind: str, positions: Ranges) -> None:
         if positions:

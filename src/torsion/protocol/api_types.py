@@ -19,6 +19,9 @@ STATES: dict[str, State] = {
     "E": "exiting",
     "C": "complete",
 }
+# A job counts as deleted if it was ended on request, or while it waited.
+Outcome = Literal["succeeded", "failed", "deleted"]
+UsageKey = Literal["month", "user", "group", "account", "queue"]
 NodeState = Literal["free", "busy", "full", "offline", "down"]
 EventKind = Literal[
     "queued",
@@ -40,8 +43,21 @@ class Elements(Struct, frozen=True):
     waiting: int
     running: int
     succeeded: int
-    failed: int  # This includes the elements that were deleted.
+    failed: int
     skipped: int = 0  # Indices that are not in `total`, because they succeeded in an earlier job.
+    deleted: int = 0
+
+    @property
+    def unsuccessful(self) -> int:
+        return self.failed + self.deleted
+
+
+class MapCell(Struct, frozen=True):
+    """Some neighbouring elements of an array, from index `first` to index `last`."""
+
+    first: int
+    last: int
+    elements: Elements
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -82,6 +98,9 @@ class Job(Struct, frozen=True, kw_only=True):
     retries: int = 0
     retried_walltime_s: float = 0.0
     retried_cpu_s: float = 0.0
+    outcome: Outcome | None = None  # An array has failed if any of its elements has.
+    holds: str = ""  # Letters from "uos": the user's, an operator's and the system's.
+    matches: int = 1  # In a search of elements: how many of those an array's row stands for.
 
     @property
     def succeeded(self) -> bool:
@@ -143,7 +162,7 @@ class FailedElement(Struct, frozen=True):
 
 
 class FailureGroup(Struct, frozen=True):
-    """The elements of an array that have failed for one cause."""
+    """The elements of an array that have failed, or were deleted, for one cause."""
 
     cause: str
     exit_status: int | None
@@ -151,6 +170,7 @@ class FailureGroup(Struct, frozen=True):
     indices: str  # Such as "3,17-20". A long list ends in "...".
     nodes: dict[str, int] = {}  # How many of them failed on each node, with the most first.
     examples: list[FailedElement] = []  # Only the array's owner gets these.
+    outcome: Outcome = "failed"
 
 
 class Explanation(Struct, frozen=True):
@@ -203,6 +223,14 @@ class UsageSample(Struct, frozen=True):
     memory_bytes: int  # The highest figure that was measured.
 
 
+class Parent(Struct, frozen=True):
+    """A job or an element that another job depends on."""
+
+    id: str
+    condition: str  # Such as "afterok".
+    is_met: bool | None  # None for `aftercorr`, which each element meets by itself.
+
+
 class JobDetails(Struct, frozen=True, kw_only=True):
     """A job's request, its relations and its use, as `torsion show` prints them."""
 
@@ -225,6 +253,10 @@ class JobDetails(Struct, frozen=True, kw_only=True):
     cancelled: list[FailureGroup]  # The elements that were ended while they waited.
     use: Use | None = None
     suggestion: str = ""  # A value for -l that fits the use better.
+    collects_output: bool = False  # Whether its paths are directories for all its elements.
+    depends_on: list[Parent] = []  # The first hundred, including those that have been met.
+    dependants: list[str] = []  # The first hundred of the jobs that still wait for this one.
+    samples: list[UsageSample] = []  # Of its latest run. Empty for a whole array.
 
 
 class Finding(Struct, frozen=True):
@@ -252,6 +284,81 @@ class Node(Struct, frozen=True, kw_only=True):
     properties: list[str]
     unreserved_memory_bytes: int = 0  # In use by the system, other programs and jobs without mem=.
     faults: str = ""  # Whose jobs have failed on the node in the last day, and how.
+    note: str = ""
+    answering: bool = True  # If it is not, its load and its memory are out of date.
+    jobs: int = 0  # How many jobs and elements are on it.
+    drained_by: float | None = None  # For an offline node, this is `NodeDetails.last_end`.
+
+
+class NodeJob(Struct, frozen=True, kw_only=True):
+    """What one job or element has on one node."""
+
+    # These three are empty for a job that the caller may not see.
+    id: str
+    name: str
+    user: str
+    state: State
+    slots: int
+    gpu_numbers: list[int]
+    memory_bytes: int  # 0 if it asked for none.
+    started_at: float
+    ends_by: float | None  # None if it has no walltime, or is suspended.
+
+
+class NodeDetails(Struct, frozen=True, kw_only=True):
+    """A node with its jobs and its health."""
+
+    node: Node
+    jobs: list[NodeJob]
+    last_end: float | None  # By when all those jobs must have ended, if each has such a time.
+    cores: int | None
+    available_memory_bytes: int | None
+    gpu_numbers: list[int]
+    findings: list[Finding]
+    incidents: list[Moment]  # The latest ones since the server started. Each source is a kind.
+
+
+class JobCounts(Struct, frozen=True):
+    """How many of the unfinished jobs and elements that the caller may see are in each state."""
+
+    queued: int
+    held: int
+    waiting: int
+    running: int
+    suspended: int
+    exiting: int
+    only_own: bool  # Whether the caller may see no other user's jobs.
+
+
+class UsageRow(Struct, frozen=True, kw_only=True):
+    """Sums over some jobs and elements that have ended. A ratio is None if it has no basis."""
+
+    # Of these five, only those by which the report is grouped are set.
+    month: str | None = None  # As YYYY-MM.
+    user: str | None = None
+    group: str | None = None
+    account: str | None = None
+    queue: str | None = None
+    jobs: int
+    succeeded: int
+    failed: int
+    deleted: int
+    core_hours: float
+    cpu_efficiency: float | None
+    memory_efficiency: float | None
+    gpu_hours: float
+    mean_wait_s: float | None
+    capacity_core_hours: float | None  # Of all nodes, in service or not, in the row's period.
+    utilisation: float | None  # The core-hours as a share of that capacity.
+
+
+class UsageReport(Struct, frozen=True):
+    """What `torsion usage` prints. Its period is cut to the time for which jobs are remembered."""
+
+    since: float
+    until: float
+    rows: list[UsageRow]
+    total: UsageRow
 
 
 class QueueLoad(Struct, frozen=True):
@@ -282,6 +389,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     waited_s: float  # The total time for which the runs that started had been eligible.
     succeeded: int
     failed: int
+    deleted: int = 0
     lost: int
     failed_starts: int
     failed_checkpoints: int

@@ -119,6 +119,7 @@ class ElementResult(Struct, array_like=True, frozen=True, gc=False):
     node: str
     usage: Usage
     output: OutputFile | None = None
+    was_deleted: bool = False
 
 
 class ResultPage(RequestMessage, tag="resultpage"):
@@ -193,6 +194,15 @@ class Lines(RequestMessage, tag="lines"):
 
     lines: list[str]
     resume: int | None = None
+    resume_index: int = 0  # The second part of the place from which to resume, if it has one.
+
+
+class Capacity(RequestMessage, tag="slotseconds"):
+    """The server answers `GetCapacity`, for the part of the period in which jobs are remembered."""
+
+    since: float
+    until: float
+    slot_s: float | None  # None if the capacity was not recorded for all of that time.
 
 
 class Joined(RequestMessage, tag="enrolled"):
@@ -219,4 +229,5 @@ Reply = (
     | SubmitResults
     | ResultPage
     | RowPage
+    | Capacity
 )

@@ -15,8 +15,18 @@ JobLayout = Literal[
     "brief", "alternate", "full", "document", "schedule", "diagnosis", "facts", "script"
 ]
 ClusterTopic = Literal[
-    "findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens", "servers"
+    "findings",
+    "nodes",
+    "node",
+    "counts",
+    "summary",
+    "trend",
+    "schedule",
+    "self",
+    "api_tokens",
+    "servers",
 ]
+Outcome = Literal["succeeded", "failed", "deleted"]
 SchedulerTopic = Literal["settings", "nodes", "totals", "reservations", "fairshare", "windows"]
 MomctlAction = Literal["diagnose", "query", "cycle", "clear", "checkup"]
 
@@ -225,7 +235,7 @@ class ListJobsFields(TypedDict, total=False):
     ended_before: float
     nodes: Sequence[str]
     fold: bool
-    failed_only: bool
+    outcomes: Sequence[Outcome]
     with_place: bool
 
 
@@ -241,6 +251,29 @@ class SearchJobsDict(TypedDict, total=False):
     queue: str
     limit: int
     resume: int | None
+    resume_index: int
+    node: str
+    outcomes: Sequence[Outcome]
+    ended_after: float
+    elements: bool
+
+
+class MapArrayDict(TypedDict):
+    type: Literal["maparray"]
+    job: str
+
+
+class ListTotalsDict(TypedDict):
+    type: Literal["totals"]
+    since: int
+    until: int
+    from_number: NotRequired[int]
+
+
+class GetCapacityDict(TypedDict):
+    type: Literal["capacity"]
+    since: float
+    until: float
 
 
 class GetJobHistoryDict(TypedDict):
@@ -408,6 +441,9 @@ RequestDict = (
     | SubmitManyDict
     | UploadRowsDict
     | DescribeJobDict
+    | MapArrayDict
+    | ListTotalsDict
+    | GetCapacityDict
     | ConfigureDict
     | ReserveDict
     | UnreserveDict

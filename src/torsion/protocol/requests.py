@@ -17,6 +17,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from torsion.model.bounds import Amount, Seconds, WholeSeconds
 from torsion.model.job import PlainOptions, Umask
+from torsion.model.outcome_kind import OutcomeKind
 from torsion.model.scheduler_records import CredentialKind
 from torsion.model.settings import Role
 from torsion.model.sweep import Sweep
@@ -353,13 +354,40 @@ class SearchJobs(RequestMessage, tag="search"):
     An empty filter matches every job.
     """
 
-    # Part of a job's name, or a whole user name, account or job number.
+    # Part of a job's name, or a whole user name, account, node name or job number.
     text: Annotated[str, Meta(max_length=1024)] = ""
     states: str = ""  # The letters of the states to include.
     user: str = ""
     queue: str = ""
     limit: Annotated[int, Meta(ge=1, le=200)] = 200
     resume: Count | None = None  # The highest job number to look at.
+    resume_index: Count = 0  # The lowest index to look at in that job.
+    node: str = ""
+    outcomes: list[OutcomeKind] = []
+    ended_after: Seconds = 0
+    elements: bool = False  # Test each element of an array, and not the array as a whole.
+
+
+class MapArray(RequestMessage, tag="maparray"):
+    """The Python API asks for the states of an array's elements, as `api_types.MapCell` records."""
+
+    job: str
+
+
+class ListTotals(RequestMessage, tag="totals"):
+    """The Python API asks for one page of the stored sums over the jobs that have ended."""
+
+    # Both times are starts of periods. See `model.totals`.
+    since: Count
+    until: Count
+    from_number: Count = 0  # The lowest job number to look at in the first period.
+
+
+class GetCapacity(RequestMessage, tag="capacity"):
+    """The Python API asks how much the cluster could have done between two times."""
+
+    since: Seconds
+    until: Seconds
 
 
 class ListJobs(RequestMessage, tag="listjobs"):
@@ -388,7 +416,7 @@ class ListJobs(RequestMessage, tag="listjobs"):
     ended_before: Seconds = 0
     nodes: list[str] = []  # List only jobs that ran on one of these nodes.
     fold: bool = False  # With `elements`, give one row for many similar elements of a huge array.
-    failed_only: bool = False  # Of an array's elements, list only those that did not succeed.
+    outcomes: list[OutcomeKind] = []
     with_place: bool = False  # Start each row with the job's place in the queue.
 
 
@@ -450,10 +478,19 @@ class GetClusterInfo(RequestMessage, tag="inquire"):
     """The Python API or a `torsion` command asks for one page of records from `api_types`."""
 
     topic: Literal[
-        "findings", "nodes", "summary", "trend", "schedule", "self", "api_tokens", "servers"
+        "findings",
+        "nodes",
+        "node",
+        "counts",
+        "summary",
+        "trend",
+        "schedule",
+        "self",
+        "api_tokens",
+        "servers",
     ]
     resume: Count = 0
-    name: str = ""  # With the topic "nodes", describe only this node.
+    name: str = ""  # With the topic "node" or "nodes", describe only this node.
 
 
 class GetAttributes(RequestMessage, tag="describe"):
@@ -586,6 +623,9 @@ Query = (
     | FollowEvents
     | GetClusterInfo
     | SearchJobs
+    | MapArray
+    | ListTotals
+    | GetCapacity
 )
 # The requests that need a process on another host, which the stream broker handles.
 BrokeredRequest = AttachToJob | TransferFiles | ReadOutput | Momctl | AcceptAttach

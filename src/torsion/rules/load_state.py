@@ -246,7 +246,7 @@ def _end_as_lost(cluster: Cluster, job: Job, run: Run | None) -> None:
     else:
         cluster.record(HistoryKind.ABORTED, job, comment)
     cluster.counts.lost += 1
-    lifecycle.count_outcome(cluster, job, element, outcome)
+    lifecycle.count_outcome(cluster, job, element, outcome, run)
 
 
 def _some_finished_element(cluster: Cluster, number: int, array: JobArray) -> int:

@@ -38,6 +38,7 @@ class RunCounts(Struct):
     waited_s: float = 0.0  # The total time from when each started run became eligible to its start.
     succeeded: int = 0
     failed: int = 0
+    deleted: int = 0
     lost: int = 0
     failed_starts: int = 0
     failed_checkpoints: int = 0

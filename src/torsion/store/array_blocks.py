@@ -21,7 +21,7 @@ from torsion.model.ranges import Bounds, Ranges
 
 KIND_PREFIX = "ranges of "
 # The fields of an array that are one set each. Their names are stored, so they must not change.
-_PLAIN_SETS = ("every", "waiting", "saved", "failed", "skipped", "raised")
+_PLAIN_SETS = ("every", "waiting", "saved", "failed", "killed", "skipped", "raised")
 # One array's blocks, by the names of their rows.
 _BlocksByRow = dict[str, Bounds | None]
 # One array's blocks after the first, by the name of their set. A set that has none is left out.

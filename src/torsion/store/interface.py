@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Protocol
 from torsion.model.changes import Changes, HistoryEvent, HistoryKind, Pruning, Snapshot
 from torsion.model.damage import Damage
 from torsion.model.job import Job, JobSpec
+from torsion.model.outcome_kind import OutcomeKind
 from torsion.model.run import Run
 from torsion.model.settings import Server
 from torsion.model.sweep import RowBlock
+from torsion.model.totals import Credentials, Totals
 from torsion.store.array_blocks import ArrayBlocks
 
 
@@ -39,14 +41,32 @@ class ListedJob(NamedTuple):
 class SearchFilter(NamedTuple):
     """The conditions of a search for jobs. An empty condition matches every job."""
 
-    text: str = ""  # Part of a job's name, or a whole user name or account.
-    states: str = ""  # The letters of the states to include.
+    # A job must match one of these three, unless they are all empty.
+    name_part: str = ""
+    user_or_account: str = ""
+    possible_node: str = ""
+
+    states: str = ""  # The letters of the states to include. An array may be in any state.
     user: str = ""
     queue: str = ""
+    node: str = ""
+    outcomes: Sequence[OutcomeKind] = ()
+    ended_after: float = 0.0
 
 
-# A job's number, queue, state and end time, and whether the job is an array.
-ListedState = tuple[int, str, str, float | None, bool]
+class StateCount(NamedTuple):
+    """Some jobs that are alike in these columns. An array always has a row to itself."""
+
+    queue: str
+    state: str
+    finished_at: float | None
+    array_number: int | None
+    jobs: int
+    highest_number: int
+
+
+# The period and the job number that a row of `totals` belongs to.
+TotalsKey = tuple[int, int]
 # A history event's sequence number, the event, and the run that the event refers to.
 HistoryRow = tuple[int, HistoryEvent, Run | None]
 
@@ -166,6 +186,12 @@ class Store(RowSource, Protocol):
     def last_runs(self, number: int, elements: list[int]) -> dict[int, Run]:
         """Returns the last run of each of these elements that has had a run."""
 
+    def elements_maybe_on(self, number: int, lowest: int, highest: int, node: str) -> list[int]:
+        """Returns, in order, the elements in this range that have had a run on the node.
+
+        It may return others too.
+        """
+
     def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
         """Returns the indices of the elements that have had a run, in order from `lowest`.
 
@@ -185,8 +211,8 @@ class Store(RowSource, Protocol):
     ) -> list[ListedJob]:
         """Returns the same as `remembered_jobs`, but only complete jobs and arrays in any state."""
 
-    def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
-        """Returns a few columns of each job that may still be listed, and decodes no record."""
+    def count_states(self, lowest: int, limit: int) -> list[StateCount]:
+        """Counts the next `limit` jobs that may still be listed, and decodes no record."""
 
     def search(
         self, search_filter: SearchFilter, lowest: int, highest: int, limit: int
@@ -218,6 +244,19 @@ class Store(RowSource, Protocol):
 
     def mail_due(self, after: int, limit: int) -> list[HistoryRow]:
         """Returns the events that call for mail to be sent."""
+
+    # The totals.
+
+    def totals_from(
+        self, first: TotalsKey, until: float, limit: int
+    ) -> tuple[dict[Credentials, Totals], TotalsKey | None]:
+        """Adds up `limit` rows at most, without purged jobs. Also returns the next row's key."""
+
+    def totals_by_period(self, number: int) -> dict[int, Totals]:
+        """Returns one job's totals, even if it is purged."""
+
+    def first_totals_key(self, since: float) -> TotalsKey | None:
+        """Returns the first period from this time on that has totals, and its lowest job number."""
 
     # Other records.
 

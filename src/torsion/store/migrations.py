@@ -11,21 +11,23 @@ from msgspec import msgpack
 
 from torsion.model.job import Job, JobSpec
 from torsion.model.job_array import DELETED_WHILE_WAITING, Cancellation
+from torsion.model.outcome_kind import OutcomeKind, kind_of
 from torsion.model.run import Run, RunPhase
 from torsion.model.scheduler_records import SchedulerConfig
-from torsion.pbs import exit_status
 from torsion.scheduler.config.keys import parser_of, split_key
-from torsion.store import checksums, format_3_runs
+from torsion.store import checksums, format_3_runs, substitutes
 from torsion.store.decoding import UNREADABLE
 from torsion.store.erasing import without_private_parts
 from torsion.store.interface import StoreError
-from torsion.store.rows import Statement
-from torsion.store.schema import NO_ELEMENT
+from torsion.store.rows import Statement, totals_row
+from torsion.store.schema import COLUMNS, IS_REMEMBERED, NO_ELEMENT, placeholders
+from torsion.store.totals import totals_from_records
 
 log = logging.getLogger(__name__)
 
 # The format of release 0.1.0.
 _OLDEST_RELEASED_FORMAT = 3
+_PAGE_ROWS = 1000
 
 _decode_job = checksums.decoder(Job)
 _decode_run = checksums.decoder(Run, format_3_runs.decode)
@@ -50,6 +52,7 @@ def _from_format_3(query: Query) -> Iterator[Statement]:
     yield from _drop_unparsable_policy(query)
     yield from _erase_purged_jobs(query)
     yield from _list_unsuccessful_elements(query)
+    yield from _add_up_totals(query)
     # A backup of an older store on PostgreSQL may have this index already.
     yield "CREATE INDEX IF NOT EXISTS history_by_element ON history (number, element)", ()
     # This deletes the contents of the purged jobs, and also the variables that qalter has replaced.
@@ -111,48 +114,70 @@ def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
 
 def _list_unsuccessful_elements(query: Query) -> Iterator[Statement]:
     """Makes each array list its failed and its deleted elements, which format 3 only counted."""
-    for (number,) in query("SELECT number FROM jobs WHERE is_array", ()):
-        ((record,),) = query("SELECT record FROM jobs WHERE number = ?", (number,))
-        try:
-            job = _decode_job(record)
-        except UNREADABLE:
-            continue  # The server reports the damage when it reads the record.
+    for job in _readable_jobs(query):
         array = job.array
         if array is None or array.failure is None:
             continue
-        last_runs = _last_runs(query, number)
-        failed = [element for element, status in last_runs.items() if status not in (0, None)]
-        array.failed = array.positions_of(failed)
-        array.own_failures = len(failed)
-        if cancelled := array.finished(last_runs):
+        # The kind of outcome of each element that a run has ended, and None for one that runs.
+        kinds: dict[int | None, OutcomeKind | None] = {}
+        for run in _runs_of(query, job):
+            if run.outcome:
+                kinds[run.element] = kind_of(run.outcome, run)
+            elif run.phase <= RunPhase.STOPPING:
+                kinds[run.element] = None
+        array.killed = array.positions_of(index for index in kinds if kinds[index] == "deleted")
+        array.failed = array.positions_of(index for index in kinds if kinds[index] == "failed")
+        array.failed |= array.killed
+        if cancelled := array.finished(kinds):
             reason = DELETED_WHILE_WAITING
             if job.outcome and not job.starts and job.outcome.comment.startswith("Job "):
                 reason = Cancellation(job.outcome.comment)  # The array was ended as a whole.
-            array.cancel(cancelled, reason)
-        yield "UPDATE jobs SET record = ? WHERE number = ?", (checksums.encode(job), number)
+            array.cancel(cancelled, reason, job.modified_at)
+        yield "UPDATE jobs SET record = ? WHERE number = ?", (checksums.encode(job), job.number)
 
 
-def _last_runs(query: Query, number: int) -> dict[int, int | None]:
-    """Returns the exit status of each element that a run has ended, and None for one that runs."""
-    statuses: dict[int, int | None] = {}
+def _add_up_totals(query: Query) -> Iterator[Statement]:
+    """Fills the table `totals`, which format 3 did not have."""
+    insert = f"INSERT INTO totals VALUES ({placeholders(len(COLUMNS['totals']))})"
+    yield "DELETE FROM totals", ()
+    for job in _readable_jobs(query):
+        if job.outcome or job.array:
+            for period, totals in totals_from_records(job, _runs_of(query, job)).items():
+                yield insert, totals_row(job, period, totals)
+
+
+def _readable_jobs(query: Query) -> Iterator[Job]:
+    """Yields the jobs. The server reports a damaged record later, when it reads that record."""
+    select = (f"SELECT number, record FROM jobs WHERE {IS_REMEMBERED} AND number > ?"
+ f" ORDER BY number LIMIT {_PAGE_ROWS}")
+    last_number = -1
+    while rows := query(select, (last_number,)):
+        for _, record in rows:
+            try:
+                yield _decode_job(record)
+            except UNREADABLE:
+                continue
+        last_number = rows[-1][0]
+
+
+def _runs_of(query: Query, job: Job) -> Iterator[Run]:
+    """Yields a job's runs in order of element and attempt. An unreadable one counts as lost."""
     select = (
         "SELECT element, attempt, record FROM runs WHERE number = ?"
-        " AND (element, attempt) > (?, ?) ORDER BY element, attempt LIMIT 10000"
+        f" AND (element, attempt) > (?, ?) ORDER BY element, attempt LIMIT {_PAGE_ROWS}"
     )
     last_key = (NO_ELEMENT, -1)
-    while rows := query(select, (number, *last_key)):
-        for element, _, record in rows:
+    while True:
+        rows = query(select, (job.number, *last_key))
+        for key, attempt, record in rows:
             try:
-                run = _decode_run(record)
-            except UNREADABLE:
-                statuses[element] = exit_status.LOST
-                continue
-            if run.outcome:
-                statuses[element] = run.outcome.exit_status
-            elif run.phase <= RunPhase.STOPPING:
-                statuses[element] = None
+                yield _decode_run(record)
+            except UNREADABLE as error:
+                element = None if key == NO_ELEMENT else key
+                yield substitutes.run_for(job.number, element, attempt, job.created_at, str(error))
+        if len(rows) < _PAGE_ROWS:
+            return
         last_key = rows[-1][:2]
-    return statuses
 
 
 # One step for each format from the oldest on, which converts that format to the next.

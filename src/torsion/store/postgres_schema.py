@@ -29,6 +29,7 @@ _PRIMARY_KEYS = {
     "sweep_claims": "table_key, number",
     "runs": "number, element, attempt",
     "history": "sequence",
+    "totals": "period, number",
     "answers": "requester, request_id",
 }
 _INDEXES = [

@@ -73,6 +73,7 @@ _DELETE_CLAIMS = (
     f"DELETE FROM sweep_claims AS expired WHERE needed_until < ? AND ({_IS_USED_BY_A_JOB}"
     " OR NOT EXISTS (SELECT 1 FROM sweep_rows WHERE table_key = expired.table_key))"
 )
+_DELETE_TOTALS = f"DELETE FROM totals WHERE number IN ({_EMPTIED_JOBS})"
 _DELETE_SPECS = f"DELETE FROM specs WHERE number IN ({_EMPTIED_JOBS})"
 _DELETE_JOBS = f"DELETE FROM jobs WHERE number IN ({_EMPTIED_JOBS})"
 
@@ -93,5 +94,6 @@ def pruning_statements(pruning: Pruning, delete_old_answers: str) -> Iterator[St
     # An upload that no job has taken is kept for as long as the answers to requests are.
     yield _DELETE_BLOCKS, (pruning.forget_answers_before, _MAX_BLOCKS_PER_STATEMENT)
     yield _DELETE_CLAIMS, (pruning.forget_answers_before,)
+    yield _DELETE_TOTALS, ()
     yield _DELETE_SPECS, ()
     yield _DELETE_JOBS, ()

@@ -4,7 +4,6 @@ The queries are written for SQLite, and `postgres` translates them. `interface.S
 public method returns.
 """
 
-import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from hashlib import sha256
@@ -23,15 +22,24 @@ from torsion.model.scheduler_records import FairshareUsage, Reservation, Schedul
 from torsion.model.settings import ApiToken, Node, Queue, Server, Token
 from torsion.model.sister_release import SisterRelease
 from torsion.model.sweep import RowBlock
+from torsion.model.totals import Credentials, Totals
 from torsion.pbs.ids import number_in
 from torsion.store import checksums, substitutes
 from torsion.store.array_blocks import KIND_PREFIX, ArrayBlocks
 from torsion.store.decoding import UNREADABLE, Decoder
-from torsion.store.interface import HistoryRow, ListedJob, ListedState, SearchFilter, StoreDamaged
+from torsion.store.interface import (
+    HistoryRow,
+    ListedJob,
+    SearchFilter,
+    StateCount,
+    StoreDamaged,
+    TotalsKey,
+)
 from torsion.store.prune import EXPIRED_CLAIMS, EXPIRED_JOBS
 from torsion.store.rows import element_key
 from torsion.store.schema import (
     BEING_DELETED,
+    COLUMNS,
     IS_LIVE_OR_LISTED,
     IS_REMEMBERED,
     LISTED,
@@ -39,6 +47,7 @@ from torsion.store.schema import (
     NO_ELEMENT,
     placeholders,
 )
+from torsion.store.search_conditions import search_conditions
 
 _LOAD_PAGE_JOBS = 10_000
 # At start-up, this many of the latest specs are checked for a missing row in `jobs`.
@@ -50,6 +59,10 @@ _BY_PRESENT_JOBS = "INDEXED BY present_jobs"
 # The end of a listing's WHERE clause. Its parameters are `finished_after` and `lowest`.
 _RECENT_IN_ORDER = (
     "(finished_at IS NULL OR finished_at > ?) AND jobs.number >= ? ORDER BY jobs.number"
+)
+# Without the cast, PostgreSQL would return a sum of integers as a Decimal.
+_SUMS_OF_TOTALS = ", ".join(
+    f"CAST(sum({name}) AS {COLUMNS['totals'][name]})" for name in Totals._fields
 )
 _HISTORY_KIND_BY_LETTER = {kind.value: kind for kind in HistoryKind}
 _decode_values = checksums.decoder(bytes)
@@ -328,6 +341,13 @@ class StoreQueries:
             for row_number, element, attempt, record in self._rows(query, number, *parameters)
         }
 
+    def elements_maybe_on(self, number: int, lowest: int, highest: int, node: str) -> list[int]:
+        query = (
+            "SELECT DISTINCT element FROM runs WHERE number = ? AND element BETWEEN ? AND ?"
+            f" AND {self._contains('record', '?')} ORDER BY element"
+        )
+        return [element for (element,) in self._rows(query, number, lowest, highest, node.encode())]
+
     def started_elements(self, number: int, lowest: int, limit: int, *, live: bool) -> list[int]:
         source = "runs INDEXED BY live_runs WHERE live AND" if live else "runs WHERE"
         query = (
@@ -355,45 +375,30 @@ class StoreQueries:
         )
         return self._list_jobs(clauses, [highest, finished_after, lowest], limit)
 
-    def listed_states(self, lowest: int, limit: int) -> list[ListedState]:
+    def count_states(self, lowest: int, limit: int) -> list[StateCount]:
         query = (
-            f"SELECT number, queue, state, finished_at, is_array FROM jobs {_BY_PRESENT_JOBS}"
-            f" WHERE {IS_LIVE_OR_LISTED} AND number >= ? ORDER BY number LIMIT ?"
+            "SELECT queue, state, finished_at, array_number, count(*), max(number) FROM"
+            " (SELECT queue, state, finished_at, number,"
+            " CASE WHEN is_array THEN number END AS array_number"
+            f" FROM jobs {_BY_PRESENT_JOBS} WHERE {IS_LIVE_OR_LISTED} AND number >= ?"
+            " ORDER BY number LIMIT ?) AS page GROUP BY 1, 2, 3, 4"
         )
-        return self._rows(query, lowest, limit)
+        return list(starmap(StateCount, self._rows(query, lowest, limit)))
 
     def search(
         self, search_filter: SearchFilter, lowest: int, highest: int, limit: int
     ) -> list[ListedJob]:
-        text, states, user, queue = search_filter
-        if states and "C" not in states:
-            index_hint = _BY_PRESENT_JOBS
-            conditions = [IS_LIVE_OR_LISTED]
-        else:
-            index_hint = ""
-            conditions = [IS_REMEMBERED]
+        only_unfinished = search_filter.states and "C" not in search_filter.states
+        conditions = [IS_LIVE_OR_LISTED if only_unfinished else IS_REMEMBERED]
         conditions.append("jobs.number BETWEEN ? AND ?")
         parameters: list[object] = [lowest, highest]
-        # A user or an account has no column, so the query looks for its bytes in the record.
-        in_record = self._contains("jobs.record", "?")
-        if states:
-            conditions.append(self._contains("?", "state"))
-            parameters.append(states)
-        if queue:
-            conditions.append("queue = ?")
-            parameters.append(queue)
-        if user:
-            conditions.append(in_record)
-            parameters.append(msgpack.encode(user))
-        if text:
-            # The databases can ignore case only in ASCII. The query therefore looks for the text's
-            # longest ASCII part, and the caller checks the rest.
-            longest_ascii_part = max(re.findall("[ -~]*", text), key=len)
-            in_name = self._contains("lower(name)", "lower(?)")
-            conditions.append(f"({in_name} OR {in_record})")
-            parameters += (longest_ascii_part, msgpack.encode(text))
+        for condition, values in search_conditions(search_filter, self._contains):
+            conditions.append(condition)
+            parameters += values
         clauses = f"{' AND '.join(conditions)} ORDER BY jobs.number DESC"
-        return self._list_jobs(clauses, parameters, limit, index_hint)
+        return self._list_jobs(
+            clauses, parameters, limit, _BY_PRESENT_JOBS if only_unfinished else ""
+        )
 
     def number_from(self, lowest: int) -> int | None:
         number = self._rows("SELECT min(number) FROM jobs WHERE number >= ?", lowest)[0][0]
@@ -506,6 +511,29 @@ class StoreQueries:
                 run = self._decoder.run(number, stored_element, attempt, run_record)
             entries.append((sequence, event, run))
         return entries
+
+    # The totals.
+
+    def totals_from(
+        self, first: TotalsKey, until: float, limit: int
+    ) -> tuple[dict[Credentials, Totals], TotalsKey | None]:
+        page = "FROM totals WHERE (period, number) >= (?, ?) AND period < ? ORDER BY period, number"
+        parameters = (*first, int(until), limit)
+        query = (
+            f"SELECT user_name, group_name, account, queue, {_SUMS_OF_TOTALS}"
+            f" FROM (SELECT * {page} LIMIT ?) AS page WHERE NOT is_purged GROUP BY 1, 2, 3, 4"
+        )
+        sums = {Credentials(*row[:4]): Totals(*row[4:]) for row in self._rows(query, *parameters)}
+        next_keys = self._rows(f"SELECT period, number {page} LIMIT 1 OFFSET ?", *parameters)
+        return sums, next_keys[0] if next_keys else None
+
+    def totals_by_period(self, number: int) -> dict[int, Totals]:
+        query = f"SELECT period, {', '.join(Totals._fields)} FROM totals WHERE number = ?"
+        return {period: Totals(*sums) for period, *sums in self._rows(query, number)}
+
+    def first_totals_key(self, since: float) -> TotalsKey | None:
+        query = "SELECT period, number FROM totals WHERE period >= ? ORDER BY 1, 2 LIMIT 1"
+        return next(iter(self._rows(query, int(since))), None)
 
     # Everything else.
 

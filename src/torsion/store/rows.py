@@ -8,6 +8,7 @@ from msgspec import msgpack
 from torsion.model.changes import Changes
 from torsion.model.job import Job
 from torsion.model.run import Run, RunPhase
+from torsion.model.totals import Totals
 from torsion.store import checksums
 from torsion.store.schema import LISTED, LIVE, NO_ELEMENT, UNLISTED
 
@@ -46,6 +47,10 @@ def rows_of(changes: Changes) -> dict[str, Sequence[Row]]:
             (at, kind.value, number, element_key(element), attempt, detail)
             for at, kind, number, element, attempt, detail in changes.history
         ],
+        "totals": [
+            totals_row(changes.jobs.get(number) or changes.labelling_jobs[number], period, totals)
+            for (period, number), totals in changes.totals.items()
+        ],
         "answers": [
             (user, request_id, at, answer)
             for (user, request_id), (at, answer) in changes.answers.items()
@@ -74,6 +79,12 @@ def content_digests(changes: Changes) -> set[bytes]:
 def element_key(element: int | None) -> int:
     """Returns the value of the column `element` for an element, or for a job as a whole."""
     return NO_ELEMENT if element is None else element
+
+
+def totals_row(job: Job, period: int, totals: Totals) -> Row:
+    group = job.request_group
+    labels = (group.user, group.group, group.account, group.queue, job.purged)
+    return (period, job.number, *labels, *totals)
 
 
 def _object_rows(changes: Changes) -> list[Row]:

@@ -9,8 +9,11 @@ A record is stored whole, as MessagePack. A fact has its own column only if a qu
 - `sweep_rows` has the tables of sweeps, in blocks, and `sweep_claims` says who needs each table.
 - `runs` has each attempt at a job or an element.
 - `history` has one row for each event in a job's life.
+- `totals` has sums over what has ended, for each job and period. See `model.totals`.
 - `answers` has the replies to recent changes, so that a repeated request gets the same reply.
 """
+
+from torsion.model.totals import Totals
 
 FORMAT_VERSION = 4
 # The `element` of a row that belongs to no array element. A key cannot contain NULL.
@@ -24,6 +27,22 @@ BEING_DELETED = -1  # The job's rows are being deleted, some in each commit.
 # Conditions on that column. To use the index `present_jobs`, a query must contain the first.
 IS_LIVE_OR_LISTED = f"presence > {UNLISTED}"
 IS_REMEMBERED = f"presence >= {UNLISTED}"
+
+# The columns of `totals` that are copied from the job's record.
+TOTALS_LABELS = {
+    "user_name": "text",
+    "group_name": "text",
+    "account": "text",
+    "queue": "text",
+    "is_purged": "bool",
+}
+_TOTALS_SUMS = {
+    name: "int8" if kind is int else "float8" for name, kind in Totals.__annotations__.items()
+}
+_TOTALS_UPDATES = [
+    *(f"{name} = excluded.{name}" for name in TOTALS_LABELS),
+    *(f"{name} = totals.{name} + excluded.{name}" for name in _TOTALS_SUMS),
+]
 
 # Each table's columns in order, with their types in PostgreSQL.
 COLUMNS = {
@@ -73,6 +92,7 @@ COLUMNS = {
         "attempt": "int8",
         "detail": "text",
     },
+    "totals": {"period": "int8", "number": "int8", **TOTALS_LABELS, **_TOTALS_SUMS},
     "answers": {"requester": "text", "request_id": "bytea", "at": "float8", "answer": "bytea"},
 }
 # For each table, what an INSERT does if a row with the same key exists.
@@ -96,6 +116,7 @@ ON_CONFLICT = {
         "ON CONFLICT (digest) DO UPDATE SET content = excluded.content"
         " WHERE contents.content <> excluded.content"
     ),
+    "totals": f"ON CONFLICT (period, number) DO UPDATE SET {', '.join(_TOTALS_UPDATES)}",
     "sweep_rows": "ON CONFLICT (table_key, first_row) DO NOTHING",
     "sweep_claims": (
         "ON CONFLICT (table_key, number)"
@@ -104,7 +125,8 @@ ON_CONFLICT = {
 }
 
 # Format 4 added these tables. A backup of an older store may have them already.
-SQLITE_SWEEP_TABLES = """
+_FORMAT_4_TABLES = ("sweep_rows", "sweep_claims", "totals")
+SQLITE_FORMAT_4_TABLES = """
 CREATE TABLE IF NOT EXISTS sweep_rows (
     table_key BLOB NOT NULL, first_row INTEGER NOT NULL, value_count INTEGER NOT NULL,
     record BLOB NOT NULL, UNIQUE (table_key, first_row)
@@ -116,6 +138,16 @@ CREATE TABLE IF NOT EXISTS sweep_claims (
 CREATE INDEX IF NOT EXISTS claims_by_job ON sweep_claims (number);
 CREATE INDEX IF NOT EXISTS claims_by_expiry ON sweep_claims (needed_until);
 CREATE INDEX IF NOT EXISTS claims_by_fingerprint ON sweep_claims (fingerprint, number);
+
+CREATE TABLE IF NOT EXISTS totals (
+    period INTEGER NOT NULL, number INTEGER NOT NULL, user_name TEXT NOT NULL,
+    group_name TEXT NOT NULL, account TEXT NOT NULL, queue TEXT NOT NULL,
+    is_purged INTEGER NOT NULL, succeeded INTEGER NOT NULL, failed INTEGER NOT NULL,
+    deleted INTEGER NOT NULL, started INTEGER NOT NULL, waited_s REAL NOT NULL,
+    slot_s REAL NOT NULL, cpu_s REAL NOT NULL, gpu_s REAL NOT NULL, used_byte_s REAL NOT NULL,
+    requested_byte_s REAL NOT NULL, UNIQUE (period, number)
+);
+CREATE INDEX IF NOT EXISTS totals_by_job ON totals (number);
 """
 
 # The statements that create the tables in SQLite. PostgreSQL gets the same indexes.
@@ -160,12 +192,12 @@ CREATE TABLE answers (
     requester TEXT NOT NULL, request_id BLOB NOT NULL, at REAL NOT NULL, answer BLOB NOT NULL,
     UNIQUE (requester, request_id)
 );
-{SQLITE_SWEEP_TABLES}"""
+{SQLITE_FORMAT_4_TABLES}"""
 
 
 def tables_of_format(version: int) -> list[str]:
     """Returns the tables that a store of that format is sure to have."""
-    return [table for table in COLUMNS if version >= 4 or not table.startswith("sweep_")]
+    return [table for table in COLUMNS if version >= 4 or table not in _FORMAT_4_TABLES]
 
 
 def describe_newer_format(title: str, version: int) -> str:

@@ -27,7 +27,7 @@ from torsion.store.schema import (
     COLUMNS,
     FORMAT_VERSION,
     ON_CONFLICT,
-    SQLITE_SWEEP_TABLES,
+    SQLITE_FORMAT_4_TABLES,
     SQLITE_TABLES,
     describe_newer_format,
     placeholders,
@@ -138,7 +138,7 @@ class SqliteStore(StoreQueries):
             return self._writer.execute(sql, parameters).fetchall()
 
         statements = migration_statements(self._path, version, query)
-        new_tables = [(sql, ()) for sql in SQLITE_SWEEP_TABLES.split(";\n")]
+        new_tables = [(sql, ()) for sql in SQLITE_FORMAT_4_TABLES.split(";\n")]
         self._commit(chain(new_tables, statements, [_set_format(FORMAT_VERSION)]))
         # An older release left deleted rows in free pages, which a VACUUM removes. Its temporary
         # copy goes to disk, because the file may be larger than memory.

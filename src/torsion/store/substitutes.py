@@ -31,6 +31,7 @@ class _LastRun(NamedTuple):
 
     outcome: Outcome | None
     is_running: bool
+    was_deleted: bool
 
 
 def job_for(row: JobRow, spec: JobSpec, runs: Iterable[Run], cause: str) -> Job:
@@ -50,11 +51,13 @@ def job_for(row: JobRow, spec: JobSpec, runs: Iterable[Run], cause: str) -> Job:
         job.starts += 1
         if run.phase is RunPhase.UNCONFIRMED:
             job.unconfirmed_kills += 1
-        last_runs[run.element] = _LastRun(run.outcome, is_running=run.phase <= RunPhase.STOPPING)
+        last_runs[run.element] = _LastRun(
+            run.outcome, is_running=run.phase <= RunPhase.STOPPING, was_deleted=bool(run.deletion)
+        )
     if any(last_run.is_running for last_run in last_runs.values()):
         job.state = JobState.RUNNING
     if row.is_array:
-        job.array = _array_for(spec, last_runs, is_complete=row.is_complete)
+        job.array = _array_for(spec, last_runs, job.modified_at if row.is_complete else None)
     else:
         job.holds = "s"
         if None in last_runs:
@@ -101,7 +104,7 @@ def run_for(number: int, element: int | None, attempt: int, at: float, cause: st
 
 
 def _array_for(
-    spec: JobSpec, last_runs: dict[int | None, _LastRun], *, is_complete: bool
+    spec: JobSpec, last_runs: dict[int | None, _LastRun], finished_at: float | None
 ) -> JobArray:
     """Rebuilds an array's state from its elements' last runs, and holds the remaining elements.
 
@@ -110,7 +113,7 @@ def _array_for(
     array = _new_array(spec, last_runs)
     started_ranges = []
     failed_elements = []
-    for element, (outcome, is_running) in sorted(last_runs.items()):
+    for element, (outcome, is_running, _) in sorted(last_runs.items()):
         if element is None or not (outcome or is_running):
             continue
         position = array.position(element)
@@ -123,11 +126,14 @@ def _array_for(
             failed_elements.append(element)
             array.failure = array.failure or (element, outcome.exit_status or exit_status.DELETED)
     array.failed = array.positions_of(failed_elements)
+    array.killed = array.positions_of(
+        element for element in failed_elements if last_runs[element].was_deleted
+    )
     array.drop(Ranges.of(started_ranges))
-    if not is_complete:
+    if finished_at is None:
         array.hold("s", array.every)
     elif array.waiting:
-        array.cancel(array.waiting, DELETED_WHILE_WAITING)
+        array.cancel(array.waiting, DELETED_WHILE_WAITING, finished_at)
     return array
 
 

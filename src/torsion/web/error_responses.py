@@ -68,5 +68,7 @@ def for_http_error(_request: AnyRequest, error: HTTPException) -> Response[Probl
     cause = "; ".join(
         f"{field.get('key', 'the body')}: {field.get('message')}" for field in invalid_fields
     )
-    problem = Problem(errors.BAD_REQUEST[0], one_line(error.detail), one_line(cause))
+    # Litestar's own text for invalid fields repeats the whole URL.
+    text = "The request is not valid" if invalid_fields else error.detail
+    problem = Problem(errors.BAD_REQUEST[0], one_line(text), one_line(cause))
     return Response(problem, status_code=error.status_code, headers=error.headers)

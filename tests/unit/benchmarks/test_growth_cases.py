@@ -3,8 +3,6 @@
 import re
 import shlex
 
-import pytest
-
 from benchmarks.growth.cases import CASES, EXCUSED
 from torsion.commands.common import command_index
 from torsion.commands.torsion import subcommands
@@ -44,8 +42,6 @@ def subject_of(case, commands):
     return next((prefix for prefix in prefixes if prefix in commands), None)
 
 
-# Litestar warns about its own deprecations while it builds the routes.
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_command_and_route_is_either_measured_or_excused():
     commands = all_commands()
     measured = {subject_of(case, commands) for case in CASES} - {None}

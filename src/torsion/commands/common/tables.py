@@ -1,7 +1,5 @@
-"""Prints rows of named values as a table, as JSON or as CSV."""
+"""Prints rows of named values as a table or as JSON."""
 
-import csv
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
@@ -12,9 +10,6 @@ from rich.cells import cell_len
 
 from torsion.pbs.escaping import one_line
 
-# A spreadsheet runs a cell that starts with one of these, or its full-width form, as a formula.
-_FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")
-_SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")  # This is no formula.
 _BATCH_LINES = 2000
 
 Row = Mapping[str, object]
@@ -53,18 +48,6 @@ def print_json(rows: Iterable[Row]) -> None:
     print("[]" if before_row == "[" else "\n]")
 
 
-def print_csv(keys: Sequence[str], rows: Iterable[Row]) -> None:
-    """Prints CSV in which a spreadsheet finds no formula to run."""
-    # Text is always quoted, because some spreadsheets also split at semicolons.
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    # Some headings are the columns of a user's sweep.
-    if all(key.isidentifier() for key in keys):
-        print(",".join(keys))
-    else:
-        writer.writerow(map(_csv_value, keys))
-    writer.writerows([_csv_value(row[key]) for key in keys] for row in rows)
-
-
 def _cells(columns: Sequence[Column], row: Row) -> list[str]:
     return [
         "-" if row[column.key] in (None, "") else one_line(column.format_value(row[column.key]))
@@ -79,11 +62,3 @@ def _display_width(cell: str) -> int:
 def _padded(column: Column, cell: str, width: int) -> str:
     gap = " " * (width - _display_width(cell))
     return gap + cell if column.numeric else cell + gap
-
-
-def _csv_value(value: object) -> object:
-    if isinstance(value, list):
-        value = "+".join(value)
-    if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
-        return value if _SIGNED_NUMBER.fullmatch(value) else f"'{value}"
-    return value

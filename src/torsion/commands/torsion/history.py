@@ -39,6 +39,7 @@ _COLUMNS: tuple[Column, ...] = (
     Column("walltime_s", "WALLTIME", format_duration, numeric=True),
     *finished_jobs.EFFICIENCY_COLUMNS,
     Column("nodes", "NODE", _format_nodes),
+    Column("outcome", "OUTCOME"),
 )
 # The attributes of a Job that JSON and CSV show.
 _KEYS: tuple[str, ...] = (
@@ -64,6 +65,7 @@ _KEYS: tuple[str, ...] = (
     "reason",
     "nodes",
     "retries",
+    "outcome",
 )
 
 
@@ -75,7 +77,7 @@ def main(arguments: Namespace) -> int:
     if arguments.with_reruns and not job_ids:
         raise UsageError("--with-reruns needs a job")
     named_jobs = [client.show(split_range(job_id)[0], use=False) for job_id in job_ids]
-    if not (arguments.with_reruns or arguments.failed):
+    if not (arguments.with_reruns or arguments.failed or arguments.deleted):
         for details in named_jobs:
             say_if_partial(client, details.job)
     headings = _sweep_headings(named_jobs)
@@ -84,12 +86,12 @@ def main(arguments: Namespace) -> int:
         arguments.elements or arguments.with_reruns or (headings and arguments.format != "table")
     )
     jobs = chain.from_iterable(
-        finished_jobs.fetch(
-            client,
-            arguments,
+        client.history(
+            **finished_jobs.filters(arguments),
             fold=fold,
             job_id=job_id,
             failed=arguments.failed,
+            deleted=arguments.deleted,
             with_reruns=arguments.with_reruns,
         )
         for job_id in job_ids or [""]

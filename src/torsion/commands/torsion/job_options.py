@@ -99,7 +99,7 @@ def add_logs(parser: ArgumentParser) -> None:
         "-e", "--error", action="store_true", help="print the job's standard error instead"
     )
     parser.add_argument(
-        "--failed", action="store_true", help="print only the output of the elements that failed"
+        "--failed", action="store_true", help="print only the output of what did not succeed"
     )
     parser.add_argument(
         "-p", "--prefix", action="store_true", help="start each line with its element's index"
@@ -122,8 +122,9 @@ def add_history(parser: ArgumentParser) -> None:
         metavar="JOB",
         help=f"list only these, and a sweep's elements with their rows; each is {_JOB_HELP}",
     )
+    parser.add_argument("--failed", action="store_true", help="list only jobs that failed")
     parser.add_argument(
-        "--failed", action="store_true", help="list only jobs that did not exit with 0"
+        "--deleted", action="store_true", help="list only deleted jobs, or with --failed both kinds"
     )
     parser.add_argument(
         "--elements", action="store_true", help="list each deleted element of a huge array"
@@ -136,11 +137,12 @@ def add_history(parser: ArgumentParser) -> None:
 def add_usage(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--by",
-        choices=("user", "group", "account", "queue"),
-        default="user",
-        help="what to group the jobs by (default: user)",
+        type=argument_types.comma_separated,
+        default=["user"],
+        metavar="KEYS",
+        help="user, group, account, queue or month, or several such as month,user (default: user)",
     )
-    _add_finished_job_filters(parser, default_since="30d", since_help="30d")
+    _add_finished_job_filters(parser, default_since=None, since_help="30d")
     _add_output_formats(parser)
 
 

@@ -79,14 +79,14 @@ def _state(job: Job) -> str:
             "waiting": elements.waiting,
             "running": elements.running,
             "succeeded": elements.succeeded,
-            "failed or deleted": elements.failed,
+            "failed": elements.failed,
+            "deleted": elements.deleted,
             "skipped, having succeeded before": elements.skipped,
         }
         breakdown = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
         return f"{job.state} ({breakdown})"
-    return (
-        job.state if job.exit_status is None else f"{job.state}, with exit status {job.exit_status}"
-    )
+    state = f"{job.state} ({job.outcome})" if job.outcome else job.state
+    return state if job.exit_status is None else f"{state}, with exit status {job.exit_status}"
 
 
 def _print_attempts(details: JobDetails) -> None:

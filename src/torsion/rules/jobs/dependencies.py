@@ -29,6 +29,7 @@ from torsion.rules.state import Cluster
 
 # A list of up to this many dependencies is always stored exactly.
 _MAX_SHORT_LIST = 32
+_MAX_KEPT_IN_SPEC = 100
 
 # The unit of work is the handling of one listed dependency. A batch's share of the work takes a few
 # hundredths of a second.
@@ -55,6 +56,7 @@ class DependencyPlan(NamedTuple):
     hopeless: str = ""  # Why the job can never run, if a dependency is broken already.
     # The arrays that it follows with `aftercorr`. Each inner tuple has alternatives.
     follows: tuple[tuple[Job, ...], ...] = ()
+    given: tuple[Dependency, ...] = ()  # For `JobSpec.dependencies`.
 
 
 def plan(
@@ -66,12 +68,14 @@ def plan(
     why_broken = ""
 
     unmet: list[Dependency] = []
+    given: list[Dependency] = []
     follows = []
     for terms in _choices(depend.after):
         if any(term.condition is Condition.NAMESAKE_SUCCEEDED for term in terms):
             follows.append(tuple(_find_followed(cluster, job, term, stored) for term in terms))
             continue
         is_met = dict(_evaluate_term(cluster, term, stored) for term in terms)
+        given += is_met
         if any(is_met.values()):
             continue
         undecided = [dependency for dependency, met in is_met.items() if met is None]
@@ -94,7 +98,10 @@ def plan(
     parents = {dependency.number for dependency in unmet}.union(followed)
     _check_no_cycle(cluster, job, parents, [child for child, _ in children])
     awaits = tuple(dict.fromkeys(unmet))
-    return DependencyPlan(awaits, tuple(children), depend.expected, why_broken, tuple(follows))
+    kept = tuple(given[:_MAX_KEPT_IN_SPEC])
+    return DependencyPlan(
+        awaits, tuple(children), depend.expected, why_broken, tuple(follows), kept
+    )
 
 
 def carry_out(cluster: Cluster, job: Job, plan: DependencyPlan) -> None:

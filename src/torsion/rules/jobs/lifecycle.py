@@ -6,9 +6,11 @@ outcome, so a rule that changes any of those calls `refresh` afterwards.
 
 from itertools import chain
 
+from torsion.model import totals
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.job_array import Cancellation, JobArray
+from torsion.model.outcome_kind import kind_of
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup
 from torsion.model.run import Run, RunPhase
@@ -104,6 +106,8 @@ def change_request_group(cluster: Cluster, job: Job, request_group: RequestGroup
     if (old.request, old.queue) != (request_group.request, request_group.queue):
         waiting_retries.forget_raised_limits(job)
     cluster.jobs.set_request_group(job, request_group)
+    if job.array and job.unfinished < len(job.array.every):
+        cluster.changes.reassigned.add(job.number)
 
 
 def is_early(cluster: Cluster, job: Job) -> bool:
@@ -118,8 +122,15 @@ def state_in(run: Run) -> JobState:
     return JobState.SUSPENDED if run.suspension else JobState.RUNNING
 
 
-def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outcome) -> None:
+def count_outcome(
+    cluster: Cluster, job: Job, element: int | None, outcome: Outcome, run: Run | None = None
+) -> None:
     """Gives a job, or an element that was running, its outcome. Call it only once for each."""
+    kind = kind_of(outcome, run)
+    if run:
+        cluster.changes.add_totals(outcome.at, job.number, totals.of_run(run, job.created_at))
+    elif job.array is None or element is not None:
+        cluster.changes.add_totals(outcome.at, job.number, totals.without_run(kind))
     _count_finished(cluster, job, job.unfinished if element is None else 1)
     if job.number in cluster.checkpoints:
         elements = cluster.checkpoints[job.number] if element is None else [element]
@@ -134,7 +145,10 @@ def count_outcome(cluster: Cluster, job: Job, element: int | None, outcome: Outc
         if outcome.exit_status == 0:
             array.succeeded += 1
         else:
-            array.failed |= Ranges.single(array.position(element))
+            position = Ranges.single(array.position(element))
+            array.failed |= position
+            if kind == "deleted":
+                array.killed |= position
             _note_failed_element(array, element, outcome.exit_status or exit_status.DELETED)
     cluster.effects.append(JobFinished(job.number, whole=element is None))
 
@@ -146,7 +160,7 @@ def end_waiting_elements(
     ended = array.waiting_among(positions)
     if not ended:
         return
-    array.cancel(ended, reason)
+    cancel_elements(cluster, job, ended, reason)
     target = SelectedJob(job, ended)
     for element in target.among(job.retries or ()):
         waiting_retries.take(job, element)
@@ -157,6 +171,13 @@ def end_waiting_elements(
         cluster.dependencies.announce(job, element, None)
     cluster.dependencies.announce_ends(job, ended)
     cluster.effects.append(JobFinished(job.number, whole=False))
+
+
+def cancel_elements(cluster: Cluster, job: Job, positions: Ranges, reason: Cancellation) -> None:
+    """Notes in the array and in the totals that these elements will never run."""
+    assert job.array is not None
+    at = job.array.cancel(positions, reason, cluster.now.wall)
+    cluster.changes.add_totals(at, job.number, totals.without_run("deleted", len(positions)))
 
 
 def end_waiting_job(cluster: Cluster, job: Job, reason: Cancellation) -> None:
@@ -232,8 +253,15 @@ def _array_outcome(cluster: Cluster, array: JobArray) -> Outcome:
         return Outcome(cluster.now.wall, 0)
     element, status = array.failure
     total = len(array.every)
-    comment = (
-        f"{total - array.succeeded} of {counted(total, 'element')} failed or were deleted;"
-        f" the first is index {element}, with exit status {status}"
-    )
+    failed = array.failure_count
+    deleted = total - array.succeeded - failed
+    of_all = f"of {counted(total, 'element')}"
+    were_deleted = "was deleted" if deleted == 1 else "were deleted"
+    if failed and deleted:
+        counts = f"{failed} {of_all} failed and {deleted} {were_deleted}"
+    elif failed:
+        counts = f"{failed} {of_all} failed"
+    else:
+        counts = f"{deleted} {of_all} {were_deleted}"
+    comment = f"{counts}; the first is index {element}, with exit status {status}"
     return Outcome(cluster.now.wall, status, comment)

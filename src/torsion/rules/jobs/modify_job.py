@@ -109,6 +109,9 @@ class JobModification:
             selection.set_holds(target, kinds, held=held)
         if job.array and request.slot_limit:
             job.array.limit = request.slot_limit
+        if self._dependency_plan is not None:
+            given = self._dependency_plan.given
+            self.draft.spec = structs.replace(self.draft.spec, dependencies=given)
         if target.is_whole:
             self._adopt_draft()
         if self._dependency_plan is not None:

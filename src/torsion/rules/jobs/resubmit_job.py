@@ -26,6 +26,7 @@ from torsion.rules.events import Caller, StoredRecords
 from torsion.rules.jobs import (
     dependencies,
     element_dependencies,
+    lifecycle,
     queue_admission,
     submit_job,
     sweeps,
@@ -103,7 +104,7 @@ class Resubmission:
         if self._request.aborted_only:
             for reason in self._left_out:
                 array.every |= reason.positions
-                array.cancel(reason.positions, reason)
+                lifecycle.cancel_elements(self._cluster, self._draft.job, reason.positions, reason)
             lowest = array.unsuccessful(array.every).lowest
             array.failure = (array.index(lowest), exit_status.DELETED)
         else:

@@ -92,6 +92,8 @@ def admit(
     retries.check_request(cluster, job, draft.spec)
     sweeps.check_options(draft.spec)
     queue_limits.check_server_capacity(cluster, caller.user, job.unfinished)
+    if plan.given != draft.spec.dependencies:
+        draft.spec = replace(draft.spec, dependencies=plan.given)
     _add_to_cluster(cluster, draft)
 
 

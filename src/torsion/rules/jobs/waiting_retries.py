@@ -54,7 +54,7 @@ def has_one_left(job: Job, run: Run) -> bool:
 def has_too_many_failures(job: Job) -> bool:
     """Whether an array has reached its `max_failures`."""
     policy = job.request_group.failure_policy
-    return bool(job.array and policy and 0 < policy.max_failures <= job.array.own_failures)
+    return bool(job.array and policy and 0 < policy.max_failures <= job.array.failure_count)
 
 
 def are_too_many(array: JobArray) -> bool:

@@ -8,6 +8,7 @@ its slots on that node.
 
 from msgspec.structs import replace
 
+from torsion.model import totals
 from torsion.model.changes import HistoryKind
 from torsion.model.job import Job, Outcome
 from torsion.model.ranges import Ranges
@@ -38,13 +39,20 @@ from torsion.rules.tables.runs import LiveRun, RunPart
 _NO_USAGE = Usage()
 
 
-def note_usage(part: RunPart, usage: Usage | None) -> None:
+def note_usage(cluster: Cluster, part: RunPart, usage: Usage | None) -> None:
     """Takes a node's figures for its part. It keeps the peaks, which a restarted node forgets."""
     live = part.live
     run = live.record
     if usage is None or (len(run.allocations) > 1 and run.outcome):
         return
-    if part.rank == 0:
+    if run.outcome:
+        # The node was silent when the run was counted, and has only now said what it used.
+        counted = totals.of_run(run, run.started_at)
+        run.usage = usage.with_peaks_of(run.usage)
+        difference = totals.of_run(run, run.started_at).minus(counted)
+        cluster.changes.add_totals(run.outcome.at, run.number, difference)
+        cluster.save_run(run)
+    elif part.rank == 0:
         run.usage = usage.with_peaks_of(run.usage)
     else:
         earlier = part.usage
@@ -135,7 +143,7 @@ def end_part(cluster: Cluster, part: RunPart, report: RunEnd) -> None:
     """Takes a node's report that nothing of the run is left on that node."""
     live = part.live
     run = live.record
-    note_usage(part, report.usage)
+    note_usage(cluster, part, report.usage)
     cluster.runs.release_part(part)
     cluster.scheduler.release(live.running_job, part.rank)
     cluster.needs_scheduling = True
@@ -307,12 +315,12 @@ def _give_outcome_to_job(cluster: Cluster, job: Job, run: Run, outcome: Outcome)
     if job.array and run.usage:
         job.array.login_s += run.login_s
         job.array.ran_s += run.usage.walltime_s
-    if job.array and outcome.exit_status != 0 and not run.deletion:
-        job.array.own_failures += 1
-    lifecycle.count_outcome(cluster, job, run.element, outcome)
+    lifecycle.count_outcome(cluster, job, run.element, outcome, run)
     cluster.record(HistoryKind.ENDED, run, outcome.comment)
     if outcome.exit_status == 0:
         cluster.counts.succeeded += 1
+    elif run.deletion:
+        cluster.counts.deleted += 1
     elif outcome.exit_status == exit_status.LOST:
         cluster.counts.lost += 1
     else:

@@ -48,14 +48,14 @@ def take_statuses(cluster: Cluster, node: LiveNode, statuses: list[RunStatus]) -
 def _take_status(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
     checkpoints = part.live.record.checkpoints
     if checkpoints and part.rank == 0:
-        end_run.note_usage(part, status.usage)
+        end_run.note_usage(cluster, part, status.usage)
         checkpoint_requests.take_status(cluster, part, checkpoints, status)
     end = status.end
     if end is None:
         _take_progress(cluster, part, status)
         return
     if part.live.record.usage_series and part.rank == 0:
-        end_run.note_usage(part, end.usage)
+        end_run.note_usage(cluster, part, end.usage)
         record_usage.take_last_report(cluster, part, status)
     _note_evidence_on_node(cluster, part, end, was_stopped=status.stopping)
     end_run.end_part(cluster, part, end)
@@ -131,7 +131,7 @@ def _take_progress(cluster: Cluster, part: RunPart, status: RunStatus) -> None:
     part.answered = True
     if status.session and part.rank == 0 and run.launched:
         _take_running_script(cluster, part, status)
-    end_run.note_usage(part, status.usage)
+    end_run.note_usage(cluster, part, status.usage)
     if status.usage:
         record_usage.take_report(cluster, part, status, status.usage)
     if run.phase is not RunPhase.ACTIVE:

@@ -52,6 +52,7 @@ from torsion.server.queries.array_cache import ArrayCache
 from torsion.server.queries.row_cache import RowCache
 from torsion.store.erasing import erase_purged
 from torsion.store.interface import Store, StoreDamaged
+from torsion.store.totals import label_totals
 
 _DEFAULT_QUEUE = "batch"
 # A stored reply is kept for far longer than any client retries its request.
@@ -192,6 +193,7 @@ class Engine:
         schedules = not (suspects_requests and self.cluster.changes.specs)
         batch = dispatch.close_batch(self.cluster, now, schedules=schedules)
         self._current = None
+        label_totals(self.store, batch.changes)
 
         self._committing = batch
         self._latest.committing = batch.changes

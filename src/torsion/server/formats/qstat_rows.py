@@ -146,7 +146,9 @@ class RowFormatter:
         if count > 1:
             # Folded elements have had no run, so they are either all waiting or all deleted.
             deleted = count if view.outcome else 0
-            elements = Elements(count, count - deleted, running=0, succeeded=0, failed=deleted)
+            elements = Elements(
+                count, count - deleted, running=0, succeeded=0, failed=0, deleted=deleted
+            )
             array_id = self._cluster.job_id(view.job)
             info = replace(info, id=array_id, name=spec.name, elements=elements)
         elif spec.sweep:

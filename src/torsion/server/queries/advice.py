@@ -105,7 +105,7 @@ def when_complete(info: api_types.Job, *, is_command: bool) -> Diagnosis:
     status = info.exit_status
     if status == 0:
         return Diagnosis(f"succeeded after {format_duration(info.walltime_s)}", [])
-    if status is None or status == exit_status.DELETED:
+    if status is None or info.outcome == "deleted":
         when = "while it ran" if info.started_at else "before it could run"
         return Diagnosis(f"was ended {when}", [])
     if status in _BY_EXIT_STATUS and _REASON_OF_AMBIGUOUS_STATUS.get(status, "") in info.reason:
@@ -342,4 +342,4 @@ def _fault_affects(node: LiveNode, job: Job, info: api_types.Job) -> bool:
         return False
     if info.elements:
         return info.elements.failed > 0
-    return info.state == "complete" and not info.succeeded and name in info.nodes
+    return info.outcome == "failed" and name in info.nodes

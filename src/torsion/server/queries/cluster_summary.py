@@ -9,6 +9,8 @@ from msgspec import Struct, json
 from msgspec.structs import asdict
 
 from torsion import __version__
+from torsion.pbs import errors
+from torsion.pbs.escaping import one_line
 from torsion.protocol import api_types
 from torsion.protocol.api_types import Finding
 from torsion.protocol.replies import Lines
@@ -19,14 +21,14 @@ from torsion.rules.explain import (
     cluster_statistics,
     health_findings,
     host_findings,
-    resource_reason,
     schedule_preview,
 )
-from torsion.rules.nodes import node_faults
 from torsion.rules.state import Cluster
-from torsion.rules.tables.hosts import LiveNode
+from torsion.server.capacity_history import CapacityHistory
 from torsion.server.commit.pipeline import Pipeline
+from torsion.server.queries import job_counts
 from torsion.server.queries.await_scheduler import after_review
+from torsion.server.queries.describe_node import node_details, node_info
 from torsion.server.utilisation_history import UtilisationHistory
 
 _PAGE_NODES = 500
@@ -54,6 +56,10 @@ class ClusterInfo:
         self._utilisation = utilisation
         self._count_connections = count_connections
 
+    @property
+    def capacity(self) -> CapacityHistory:
+        return self._utilisation.capacity
+
     def answer(
         self, caller: Caller, request: GetClusterInfo
     ) -> Lines | Generator[None, None, Lines]:
@@ -67,6 +73,13 @@ class ClusterInfo:
                 return after_review(cluster, lambda: self._schedule(caller))
             case "nodes":
                 return _page_of_nodes(cluster, request)
+            case "node":
+                if request.name not in cluster.nodes:
+                    raise errors.refusal(errors.UNKNOWN_NODE, one_line(request.name[:200]))
+                node = cluster.nodes[request.name]
+                return _as_lines([node_details(self._pipeline.engine, caller, node)])
+            case "counts":
+                return self._counts_in_steps(caller)
             case "trend":
                 return _as_lines(self._utilisation.samples(request.resume))
             case "servers":
@@ -83,6 +96,19 @@ class ClusterInfo:
 
     def _schedule(self, caller: Caller) -> Lines:
         return _as_lines(schedule_preview.planned(self._pipeline.engine.cluster, caller))
+
+    def _counts_in_steps(self, caller: Caller) -> Generator[None, None, Lines]:
+        engine = self._pipeline.engine
+        only_own = not (engine.cluster.server.query_other_jobs or caller.operator)
+        if only_own:
+            by_letter = yield from job_counts.count_states_of(engine, caller.user)
+        else:
+            by_letter = yield from job_counts.count_all_states(engine, engine.cluster.now.wall)
+        states = api_types.STATES.items()
+        counts: dict[str, int] = {
+            state: by_letter[letter] for letter, state in states if letter != "C"
+        }
+        return _as_lines([api_types.JobCounts(**counts, only_own=only_own)])
 
     def _findings_in_steps(self, caller: Caller) -> Generator[None, None, Lines]:
         findings = yield from self._collect_findings(caller)
@@ -193,28 +219,8 @@ def _api_tokens(cluster: Cluster, caller: Caller) -> Iterator[api_types.ApiToken
 def _page_of_nodes(cluster: Cluster, request: GetClusterInfo) -> Lines:
     if request.name:
         node = cluster.nodes.get(request.name)
-        return _as_lines([_node_info(cluster, node)] if node else [])
+        return _as_lines([node_info(cluster, node)] if node else [])
     names = cluster.resources.names
     stop = request.resume + _PAGE_NODES
-    records = (_node_info(cluster, cluster.nodes[name]) for name in names[request.resume : stop])
+    records = (node_info(cluster, cluster.nodes[name]) for name in names[request.resume : stop])
     return _as_lines(records, stop if stop < len(names) else None)
-
-
-def _node_info(cluster: Cluster, node: LiveNode) -> api_types.Node:
-    record = node.record
-    resources = cluster.resources.nodes[record.name]
-    return api_types.Node(
-        name=record.name,
-        state=cluster_statistics.node_state(node, resources),
-        reason="" if node.in_service else resource_reason.why_closed(cluster, node, ""),
-        slots=resources.slots,
-        used_slots=len(resources.taken),
-        gpus=resources.gpus,
-        used_gpus=len(resources.taken_gpus),
-        memory_bytes=resources.memory_bytes,
-        allotted_memory_bytes=resources.taken_bytes,
-        load=node.load.average,
-        properties=list(record.properties),
-        unreserved_memory_bytes=resources.unreserved_bytes,
-        faults=node_faults.summary(cluster, node),
-    )

@@ -1,17 +1,22 @@
 """Answering `DescribeJob`, for `torsion show`: a job's request, attempts and related jobs."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain, islice
+
 from msgspec import json
 from msgspec.structs import replace
 
 from torsion.model.changes import HistoryKind
-from torsion.model.job import Job
+from torsion.model.job import Condition, Dependency, Job, JobSpec
 from torsion.model.job_array import JobArray
+from torsion.model.ranges import Ranges
 from torsion.model.run import Run, RunPhase, Usage
 from torsion.pbs.array_spec import format_indices, format_indices_and_limit
 from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import format_id
 from torsion.pbs.resources import with_retry
-from torsion.protocol.api_types import Attempt, FailureGroup, JobDetails
+from torsion.protocol.api_types import Attempt, FailureGroup, JobDetails, Parent
 from torsion.protocol.replies import Lines
 from torsion.protocol.requests import DescribeJob
 from torsion.rules import permissions
@@ -26,10 +31,12 @@ from torsion.server.queries import job_view
 from torsion.server.queries.find_job import find_job, is_remembered
 from torsion.server.queries.job_info import job_info
 from torsion.server.queries.sweep_rows import row_of
+from torsion.server.queries.usage_samples import samples_of
 
 _MAX_ATTEMPTS = 200
 _MAX_RELATED_JOBS = 30_000
 _MAX_RANGES_SHOWN = 20
+_MAX_LINKED_JOBS = 100
 
 
 def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: float) -> Lines:
@@ -76,6 +83,10 @@ def describe_job(engine: Engine, caller: Caller, request: DescribeJob, now: floa
         aborted_dependants=aborted_dependants,
         attempts=[_attempt(cluster, run) for run in runs],
         cancelled=_cancelled(whole_array) if whole_array else [],
+        collects_output=spec.collects_output,
+        depends_on=_depends_on(cluster, spec, awaited),
+        dependants=_dependants(cluster, caller, job, element),
+        samples=samples_of(cluster, runs[-1]) if runs else [],
     )
     return Lines([json.encode(details).decode()])
 
@@ -111,12 +122,43 @@ def _attempt(cluster: Cluster, run: Run) -> Attempt:
 
 
 def _cancelled(array: JobArray) -> list[FailureGroup]:
+    """Returns one group for each reason, which the array may have noted at several times."""
+    by_reason: dict[tuple[str, int | None], Ranges] = defaultdict(Ranges)
+    for cancellation in array.cancellations:
+        by_reason[cancellation.comment, cancellation.exit_status] |= cancellation.positions
     return [
         FailureGroup(
-            cancellation.comment,
-            cancellation.exit_status,
-            len(cancellation.positions),
-            format_indices(array, cancellation.positions, _MAX_RANGES_SHOWN),
+            comment,
+            status,
+            len(positions),
+            format_indices(array, positions, _MAX_RANGES_SHOWN),
+            outcome="deleted",
         )
-        for cancellation in array.cancellations
+        for (comment, status), positions in by_reason.items()
+    ]
+
+
+def _depends_on(cluster: Cluster, spec: JobSpec, awaited: list[Dependency]) -> list[Parent]:
+    """`awaited` has the dependencies that are not met, some of which other jobs may have added."""
+    unmet = set(awaited)
+    parents = []
+    for each in islice(dict.fromkeys([*spec.dependencies, *awaited]), _MAX_LINKED_JOBS):
+        parent_id = format_id(each.number, cluster.server.name, each.element, each.on_array)
+        is_met = None if each.condition is Condition.NAMESAKE_SUCCEEDED else each not in unmet
+        parents.append(Parent(parent_id, each.condition, is_met))
+    return parents
+
+
+def _dependants(cluster: Cluster, caller: Caller, job: Job, element: int | None) -> list[str]:
+    table = cluster.dependencies
+    if element is None:
+        groups: Iterable[Iterable[int]] = table.all_children(job.number)
+    else:
+        groups = table.of(job.number, element).values()
+    numbers = sorted(set(islice(chain.from_iterable(groups), _MAX_LINKED_JOBS)))
+    children = filter(None, map(cluster.jobs.get, numbers))
+    return [
+        cluster.job_id(child)
+        for child in children
+        if permissions.may_see(cluster.server, caller, child)
     ]

@@ -58,7 +58,7 @@ def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float)
     all_advice = diagnosis.advice
     if view.state not in _WAITING_STATES:
         all_advice = advice.about_node_faults(cluster, view.job, info) + all_advice
-    has_failed = info.elements.failed if info.elements else info.exit_status
+    has_failed = info.elements.unsuccessful if info.elements else info.exit_status
     aborted_others = any(entry.kind is HistoryKind.DEPENDANT_ABORTED for _, entry, _ in history)
     if has_failed and aborted_others and not advice.is_aborted(info):
         all_advice = [*all_advice, advice.about_aborted_dependants(info.id)]
@@ -75,7 +75,9 @@ def explain_job(engine: Engine, caller: Caller, request: ExplainJob, now: float)
     omitted = max(0, len(timeline) - _FIRST_MOMENTS - _LAST_MOMENTS)
     if omitted:
         timeline = timeline[:_FIRST_MOMENTS] + timeline[-_LAST_MOMENTS:]
-    has_failed_elements = bool(info.elements and info.elements.failed and not found.job.purged)
+    has_failed_elements = bool(
+        info.elements and info.elements.unsuccessful and not found.job.purged
+    )
     explanation = Explanation(
         info.id, summary, all_advice, timeline, omitted, _FIRST_MOMENTS, has_failed_elements
     )
@@ -116,12 +118,13 @@ def _diagnose_array(
         "waiting": counts.waiting,
         "running": counts.running,
         "succeeded": counts.succeeded,
-        "failed or deleted": counts.failed,
+        "failed": counts.failed,
+        "deleted": counts.deleted,
     }
     breakdown = ", ".join(f"{count} {state}" for state, count in counts_by_state.items() if count)
     array_advice: list[str] = []
     aborted = [each for each in array.cancellations if each.by_dependency]
-    if counts.failed > sum(len(each.positions) for each in aborted):
+    if counts.unsuccessful > sum(len(each.positions) for each in aborted):
         array_advice += advice.about_failed_elements(cluster.job_id(job))
     if aborted:
         array_advice += advice.about_broken_dependency(aborted[0].comment)

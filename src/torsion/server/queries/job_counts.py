@@ -1,15 +1,20 @@
-"""Counting each queue's jobs by state, and the resources that they hold, for qstat and qmgr."""
+"""Counting jobs by state, and the resources that they hold, for qstat, qmgr and the APIs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 
 from torsion.model.job import Job, JobState
+from torsion.model.run import RunPhase
+from torsion.rules.state import Cluster
 from torsion.server.commit.engine import Engine
+from torsion.server.queries.page_budget import MAX_READ_JOBS, NUMBERS_PER_SCAN
+from torsion.store.interface import SearchFilter
 
 WHOLE_SERVER = ""  # The key under which the totals of all queues are returned.
 _ROWS_PER_STEP = 2000
 _ARRAYS_PER_STEP = 100
 _RUNS_PER_STEP = 2000
+_UNFINISHED_STATES = "QHWRSE"
 
 
 class QueueCounts:
@@ -31,6 +36,8 @@ def count_jobs(engine: Engine, now: float) -> Generator[None, None, CountsByQueu
     yield from _count_resources(engine, by_queue)
     total = QueueCounts()
     for counts in by_queue.values():
+        # TORQUE's `state_count` has no place for suspended jobs.
+        counts.states["R"] += counts.states.pop("S", 0)
         total.states.update(counts.states)
         total.nodes += counts.nodes
         total.memory_bytes += counts.memory_bytes
@@ -38,43 +45,78 @@ def count_jobs(engine: Engine, now: float) -> Generator[None, None, CountsByQueu
     return by_queue
 
 
-def _count_states(engine: Engine, now: float, by_queue: CountsByQueue) -> Iterator[None]:
-    """Counts in order of job number, so a job that changes between two steps still counts once."""
-    listed_for_s = engine.cluster.listed_for_s
-    next_number = 0
-    array_count = 0
-    while True:
-        rows = engine.store.listed_states(next_number, _ROWS_PER_STEP)
-        for number, queue, state, finished_at, is_array in rows:
-            if finished_at is not None and finished_at <= now - listed_for_s(queue):
-                continue
-            if not is_array:
-                # A suspended job counts as running.
-                by_queue[queue].states["R" if state == "S" else state] += 1
-            elif job := engine.store.job(number):
-                by_queue[queue].states.update(_states_of_elements(job))
-                array_count += 1
-                if array_count % _ARRAYS_PER_STEP == 0:
-                    yield
-        if len(rows) < _ROWS_PER_STEP:
-            return
-        next_number = rows[-1][0] + 1
+def count_all_states(engine: Engine, now: float) -> Generator[None, None, Counter[str]]:
+    """Counts in steps how many jobs and elements qstat shows with each letter."""
+    by_queue: CountsByQueue = defaultdict(QueueCounts)
+    yield from _count_states(engine, now, by_queue)
+    return sum((counts.states for counts in by_queue.values()), Counter())
+
+
+def count_states_of(engine: Engine, user: str) -> Generator[None, None, Counter[str]]:
+    """Does the same for the unfinished jobs of one user."""
+    store = engine.store
+    states: Counter[str] = Counter()
+    criteria = SearchFilter(states=_UNFINISHED_STATES, user=user)
+    highest = store.number_up_to(engine.cluster.server.next_job_number, listed=True)
+    while highest is not None:
+        lowest = max(0, highest - NUMBERS_PER_SCAN + 1)
+        jobs = [listed.job for listed in store.search(criteria, lowest, highest, MAX_READ_JOBS)]
+        for job in jobs:
+            if job.request_group.user == user:
+                states.update(states_of_elements(engine.cluster, job) if job.array else job.state)
+        if len(jobs) == MAX_READ_JOBS:
+            lowest = jobs[-1].number
+        highest = store.number_up_to(lowest - 1, listed=True)
         yield
+    return states
 
 
-def _states_of_elements(job: Job) -> dict[str, int]:
+def states_of_elements(cluster: Cluster, job: Job) -> dict[str, int]:
+    """Returns how many of an array's elements have each state letter."""
     array = job.array
     assert array is not None
     ready = 0 if job.dependent else len(array.ready())
     if array.limit:
         ready = min(ready, max(0, array.limit - array.running))
     ready_state = "W" if job.state is JobState.WAITING else "Q"
+    # The array's record counts these as running, so they are looked up in memory.
+    suspended = min(array.running, len(cluster.runs.suspended.of(job.number)))
+    # Either table has the array's stopping runs, and the shorter one is searched.
+    runs = min(cluster.runs.stopping.values(), cluster.runs.of(job.number).values(), key=len)
+    stopping = sum(
+        live.id.number == job.number and live.record.phase is RunPhase.STOPPING for live in runs
+    )
+    exiting = min(array.running - suspended, stopping)
     return {
         ready_state: ready,
         "H": len(array.waiting) - ready,
-        "R": array.running,
+        "R": array.running - suspended - exiting,
+        "S": suspended,
+        "E": exiting,
         "C": len(array.every) - job.unfinished,
     }
+
+
+def _count_states(engine: Engine, now: float, by_queue: CountsByQueue) -> Iterator[None]:
+    """Counts in order of job number, so a job that changes between two steps still counts once."""
+    listed_for_s = engine.cluster.listed_for_s
+    next_number = 0
+    array_count = 0
+    while rows := engine.store.count_states(next_number, _ROWS_PER_STEP):
+        for queue, state, finished_at, array_number, job_count, _ in rows:
+            if finished_at is not None and finished_at <= now - listed_for_s(queue):
+                continue
+            if array_number is None:
+                by_queue[queue].states[state] += job_count
+            elif job := engine.store.job(array_number):
+                by_queue[queue].states.update(states_of_elements(engine.cluster, job))
+                array_count += 1
+                if array_count % _ARRAYS_PER_STEP == 0:
+                    yield
+        if sum(row.jobs for row in rows) < _ROWS_PER_STEP:
+            return
+        next_number = max(row.highest_number for row in rows) + 1
+        yield
 
 
 def _count_resources(engine: Engine, by_queue: CountsByQueue) -> Iterator[None]:

@@ -8,7 +8,7 @@ from torsion.protocol.requests import ListJobs
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.state import Cluster
-from torsion.server.queries.job_view import JobView
+from torsion.server.queries.job_view import JobView, outcome_kind
 
 
 class JobFilter:
@@ -17,19 +17,25 @@ class JobFilter:
     def __init__(self, cluster: Cluster, caller: Caller, request: ListJobs, queue: str) -> None:
         self._cluster = cluster
         self._caller = caller
-        self._request = request
+        self.request = request
         self._queue = queue
         self._users = {user.partition("@")[0] for user in request.users}
         # Most listings ask for everything, and these two flags let them skip the tests.
         may_see_all = cluster.server.query_other_jobs or caller.operator
         job_criteria = (request.users, request.groups, request.accounts, request.executing, queue)
         self.matches_all_jobs = may_see_all and not any(job_criteria)
-        view_criteria = (request.states, request.nodes, request.ended_after, request.ended_before)
+        view_criteria = (
+            request.states,
+            request.nodes,
+            request.outcomes,
+            request.ended_after,
+            request.ended_before,
+        )
         self.matches_all_views = not any(view_criteria) and not request.name
 
     def matches_job(self, job: Job) -> bool:
         """Tests what all of a job's elements share, and whether the caller may see the job."""
-        request = self._request
+        request = self.request
         group = job.request_group
         if self._users and group.user not in self._users:
             return False
@@ -46,9 +52,11 @@ class JobFilter:
         return permissions.may_see(self._cluster.server, self._caller, job)
 
     def matches_view(self, view: JobView) -> bool:
-        """Tests the state, the nodes and the end time. `matches_name` tests the name."""
-        request = self._request
+        """Tests the state, the outcome, the nodes and the end. `matches_name` tests the name."""
+        request = self.request
         if request.states and view.state not in request.states:
+            return False
+        if request.outcomes and outcome_kind(view) not in request.outcomes:
             return False
         if request.nodes and not _ran_on_any(view, request.nodes):
             return False
@@ -60,14 +68,14 @@ class JobFilter:
 
     def matches_name(self, view: JobView) -> bool:
         """An element matches by its own name, which ends in its index, or by its array's name."""
-        pattern = self._request.name
+        pattern = self.request.name
         if not pattern or fnmatchcase(view.name, pattern):
             return True
         return view.element is not None and fnmatchcase(view.name.rpartition("-")[0], pattern)
 
     def matches_element_names(self, array_name: str) -> bool | None:
         """Returns True if every element's name matches, False if none does, and None if unsure."""
-        pattern = self._request.name
+        pattern = self.request.name
         if not pattern or fnmatchcase(array_name, pattern):
             return True
         prefix = f"{array_name}-"

@@ -12,6 +12,8 @@ from torsion.server.formats.qstat_attributes import elapsed_s, output_paths
 from torsion.server.queries.job_view import (
     JobView,
     array_output_troubles,
+    holds_of,
+    outcome_kind,
     retry_of,
     start_count,
     with_live_usage,
@@ -51,10 +53,10 @@ def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> ap
         starts=start_count(view),
         session=run.session if run and run.session else None,
         slots=allocated_slots or request.slots,
-        gpus=request.gpus,
+        gpus=sum(len(allocation.gpus) for allocation in allocations) if run else request.gpus,
         nodes=[allocation.node for allocation in allocations],
         walltime_limit_s=walltime_limit_s or None,
-        memory_limit_bytes=allocated_bytes or request.total_memory_bytes or None,
+        memory_limit_bytes=(allocated_bytes if run else request.total_memory_bytes) or None,
         walltime_s=elapsed_s(cluster, run) if run else usage.walltime_s,
         cpu_s=usage.cpu_s,
         peak_memory_bytes=usage.memory_kb << 10,
@@ -63,10 +65,12 @@ def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> ap
         output_spool=output_spool,
         error_spool=error_spool,
         output_trouble=bool(array_output_troubles(view) or (run and run.output.trouble)),
-        elements=_element_counts(job.array) if job.array and view.element is None else None,
+        elements=element_counts(job.array) if job.array and view.element is None else None,
         retries=retry.count,
         retried_walltime_s=retry.spent_walltime_s,
         retried_cpu_s=retry.spent_cpu_s,
+        outcome=outcome_kind(view),
+        holds="" if outcome else _holds(view),
     )
 
 
@@ -78,10 +82,25 @@ def _usage(cluster: Cluster, view: JobView, run: Run | None) -> Usage:
     return image.usage if image else Usage()
 
 
-def _element_counts(array: JobArray) -> api_types.Elements:
+def _holds(view: JobView) -> str:
+    """A whole array has each hold that any of its waiting elements has."""
+    array = view.job.array
+    if array is None or view.element is not None:
+        return holds_of(view)
+    held_kinds = (kind for kind in "sou" if kind in array.holds)
+    return "".join(kind for kind in held_kinds if array.waiting.overlaps(array.holds[kind]))
+
+
+def element_counts(array: JobArray) -> api_types.Elements:
     total = len(array.every)
     waiting = len(array.waiting)
-    failed = total - waiting - array.running - array.succeeded
+    failed = array.failure_count
     return api_types.Elements(
-        total, waiting, array.running, array.succeeded, failed, len(array.skipped)
+        total=total,
+        waiting=waiting,
+        running=array.running,
+        succeeded=array.succeeded,
+        failed=failed,
+        deleted=total - waiting - array.running - array.succeeded - failed,
+        skipped=len(array.skipped),
     )

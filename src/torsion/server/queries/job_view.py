@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.job_array import DELETED_WHILE_WAITING
+from torsion.model.outcome_kind import OutcomeKind, kind_of, kind_of_array
 from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup, RetryState
 from torsion.model.run import Run, RunPhase
@@ -62,7 +63,7 @@ def view_element(
     if run is None:
         # No outcome is stored for an element that ended while it waited.
         reason = job.array.cancellation_of(element) or DELETED_WHILE_WAITING
-        outcome = Outcome(job.modified_at, reason.exit_status, reason.comment)
+        outcome = Outcome(reason.at or job.modified_at, reason.exit_status, reason.comment)
         return JobView(job, name, element, JobState.COMPLETE, None, outcome)
     if run.outcome:
         return JobView(job, name, element, JobState.COMPLETE, run, run.outcome)
@@ -83,6 +84,14 @@ def with_live_usage(cluster: Cluster, run: Run) -> Run:
     if live is None or live.record.attempt != run.attempt:
         return run
     return replace(live.record, usage=live.usage())
+
+
+def outcome_kind(view: JobView) -> OutcomeKind | None:
+    if view.outcome is None:
+        return None
+    if view.job.array and view.element is None:
+        return kind_of_array(view.job.array)
+    return kind_of(view.outcome, view.run)
 
 
 def start_count(view: JobView) -> int:

@@ -8,7 +8,7 @@ An element's index is the number that the user sees. Its position counts the arr
 first index, and the array's `Ranges` hold positions.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from heapq import merge
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from msgspec import Struct
 from torsion.model.job_array import JobArray
 from torsion.model.ranges import Ranges
 from torsion.pbs.input_limits import ARRAY_INDEX
+from torsion.server.queries.job_filter import JobFilter
 from torsion.server.queries.job_view import JobView, view_element
 from torsion.store.interface import ListedJob, Store
 
@@ -25,6 +26,7 @@ _MAX_UNFOLDED_ARRAY = 1000
 # A window ends after this many elements that have had a run, or this many ranges of any one set.
 _WINDOW_RUNS = 50
 _WINDOW_RANGES = 200
+_NODE_WINDOW_POSITIONS = 500
 _BEYOND_ALL = ARRAY_INDEX + 1
 
 
@@ -38,21 +40,15 @@ class ListingStep(Struct, gc=False):
 class ElementListing:
     """Produces the listing steps for one array's elements."""
 
-    def __init__(
-        self,
-        store: Store,
-        listed: ListedJob,
-        matches: Callable[[JobView], bool],
-        *,
-        include_complete: bool,
-    ) -> None:
-        """`matches` is asked about one element of each group, so it must ignore the index."""
+    def __init__(self, store: Store, listed: ListedJob, job_filter: JobFilter) -> None:
+        """The steps leave out much of what the filter does not match, but not all of it."""
         assert listed.job.array is not None
         self._store = store
         self._listed = listed
-        self._matches = matches
+        self._request = request = job_filter.request
+        self._matches = job_filter.matches_view
         self._array: JobArray = listed.job.array
-        self._include_complete = include_complete
+        self._include_complete = not request.states or "C" in request.states
         self._first_throttled = self._array.first_throttled()
 
     def steps(self, chosen: Ranges, from_index: int, *, fold: bool) -> Iterator[ListingStep]:
@@ -60,10 +56,14 @@ class ElementListing:
         array = self._array
         number = self._listed.job.number
         size = len(array.every)
+        chosen = self._with_possible_outcomes(chosen)
         if size <= _WINDOW_RUNS:
             # Grouping so few elements would cost more than it saves.
             for view in self._views(chosen & array.every, [], from_index):
                 yield ListingStep((number, view.element or 0), [(view, 1)])
+            return
+        if self._request.nodes:
+            yield from self._steps_on_nodes(chosen, from_index)
             return
         should_fold = fold and size > _MAX_UNFOLDED_ARRAY
         while (first_index := self._first_chosen_index(from_index, chosen)) is not None:
@@ -84,6 +84,39 @@ class ElementListing:
                 # An empty step lets the page end here.
                 yield ListingStep((number, first_index), [])
             from_index = array.index(stop)
+
+    def _with_possible_outcomes(self, chosen: Ranges) -> Ranges:
+        array, outcomes = self._array, self._request.outcomes
+        if not outcomes:
+            return chosen
+        possible = Ranges()
+        if "succeeded" in outcomes:
+            possible = array.every - array.waiting - array.unsuccessful(array.every)
+        if "failed" in outcomes:
+            possible |= array.failed - array.killed
+        if "deleted" in outcomes:
+            possible |= array.deleted()
+        return possible & chosen
+
+    def _steps_on_nodes(self, chosen: Ranges, from_index: int) -> Iterator[ListingStep]:
+        """Lets the database pick the runs that mention the nodes, which few of them may do."""
+        array, number = self._array, self._listed.job.number
+        chosen = (chosen & array.every) - array.waiting
+        while (first_index := self._first_chosen_index(from_index, chosen)) is not None:
+            # An empty step lets the page end here.
+            yield ListingStep((number, first_index), [])
+            last_index = first_index + _NODE_WINDOW_POSITIONS * array.step
+            found = [
+                self._store.elements_maybe_on(number, first_index, last_index, node)
+                for node in self._request.nodes
+            ]
+            indices = [index for index in merge(*found) if array.position(index) in chosen]
+            if len(indices) > _WINDOW_RUNS:
+                indices = indices[:_WINDOW_RUNS]
+                last_index = indices[-1]
+            for view in self._views(array.positions_of(indices), []):
+                yield ListingStep((number, view.element or 0), [(view, 1)])
+            from_index = last_index + 1
 
     def _first_chosen_index(self, from_index: int, chosen: Ranges) -> int | None:
         first_index = next(self._array.indices(from_index), None)

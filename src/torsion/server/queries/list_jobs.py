@@ -195,14 +195,7 @@ class _PageBuilder:
         if names_match is False:
             yield ListingStep((listed.job.number, from_index), [])
             return
-        if request.failed_only and listed.job.array:
-            chosen = listed.job.array.unsuccessful(chosen)
-        elements = ElementListing(
-            self._engine.store,
-            listed,
-            self._filter.matches_view,
-            include_complete=not request.states or "C" in request.states,
-        )
+        elements = ElementListing(self._engine.store, listed, self._filter)
         # Elements cannot be folded if their names must be tested one by one.
         yield from elements.steps(chosen, from_index, fold=request.fold and names_match is True)
 

@@ -80,6 +80,7 @@ def _result(array: JobArray, index: int, run: Run, output: OutputFile | None) ->
         node=run.allocations[0].node,
         usage=run.usage or _NO_USAGE,
         output=output,
+        was_deleted=array.position(index) in array.killed,
     )
 
 

@@ -29,6 +29,8 @@ from torsion.server.queries import (
     job_history,
     list_jobs,
     list_results,
+    list_totals,
+    map_array,
     scheduler_status,
     search_jobs,
     server_queue_node_attributes,
@@ -92,6 +94,12 @@ class QueryRouter:
                 return self._cluster_info.answer(caller, request)
             case requests.SearchJobs():
                 return search_jobs.search_jobs(engine, caller, request, now)
+            case requests.MapArray():
+                return map_array.map_array(engine, caller, request, now)
+            case requests.ListTotals():
+                return list_totals.list_totals(engine, caller, request)
+            case requests.GetCapacity():
+                return list_totals.get_capacity(engine, self._cluster_info.capacity, request, now)
             case requests.Backup():
                 return self._backups.start_or_poll(caller, request)
             case requests.Terminate():

@@ -1,102 +1,228 @@
 """Answering `SearchJobs`: finding jobs among all that are remembered, newest first."""
 
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import json
+from msgspec.structs import replace
 
+from torsion.model.clock import PERIOD_S, period_of
 from torsion.model.job import Job
-from torsion.pbs.escaping import is_number
+from torsion.model.job_array import JobArray
+from torsion.model.ranges import Ranges
 from torsion.protocol.replies import Lines
-from torsion.protocol.requests import SearchJobs
-from torsion.rules import permissions
+from torsion.protocol.requests import ListJobs, SearchJobs
 from torsion.rules.events import Caller
 from torsion.server.commit.engine import Engine
 from torsion.server.queries import job_view
 from torsion.server.queries.find_job import remembered_since
-from torsion.server.queries.job_info import job_info
+from torsion.server.queries.job_counts import states_of_elements
+from torsion.server.queries.job_filter import JobFilter
+from torsion.server.queries.job_info import element_counts, job_info
+from torsion.server.queries.job_view import JobView
+from torsion.server.queries.list_elements import ElementListing
 from torsion.server.queries.page_budget import (
     FIRST_READ_JOBS,
     MAX_READ_JOBS,
     NUMBERS_PER_SCAN,
     PageBudget,
 )
+from torsion.server.queries.sweep_rows import row_of
 from torsion.store.interface import ListedJob, SearchFilter
 
 _PAGE_STEPS = 250  # Each job that is found is a step, and so is each read from the store.
+# An array that has more matching elements than this gets one row for them all.
+_MAX_SEPARATE_ELEMENTS = 10
+# For recent ends, the totals tell at which job number the search can stop.
+_MAX_PERIODS_READ = 200
+# The place of the job whose id is searched for. It is higher than any job number.
+_BEFORE_ALL = 2**53
+_JOB_ID = re.compile(r"(?P<number>[0-9]{1,18})(\[(?P<index>[0-9]{1,10})?\])?(\..*)?")
+_ELEMENT_NAME = re.compile(r"(?P<array>.+)-(?P<index>[0-9]{1,10})")
+
+
+class _Step(NamedTuple):
+    """A place in the search, and what was found there."""
+
+    number: int
+    from_index: int
+    view: JobView | None = None
+    matches: int = 1  # How many jobs or elements the view stands for.
 
 
 def search_jobs(engine: Engine, caller: Caller, request: SearchJobs, now: float) -> Lines:
-    """Returns one page of matches. `resume` is the highest job number that is still to search."""
-    cluster = engine.cluster
-    oldest_at = remembered_since(cluster, now)
-
-    def is_shown(job: Job) -> bool:
-        is_remembered = job.live or (job.modified_at > oldest_at and not job.purged)
-        return is_remembered and permissions.may_see(cluster.server, caller, job)
-
+    """Returns one page of matches, and the job number and index that are to be searched next."""
     budget = PageBudget(_PAGE_STEPS)
     lines: list[str] = []
-    reasons: job_view.ReasonCache = {}
     with engine.store.one_moment():
-        for matches, resume in _read_matches(engine, caller, request):
-            shown = [listed for listed in matches if is_shown(listed.job)]
-            specs = engine.store.specs([listed.job.number for listed in shown])
-            for listed in shown:
-                if len(lines) == request.limit or (lines and budget.is_spent):
-                    return Lines(lines, listed.job.number)
-                view = job_view.view_job(*listed)
-                comment = job_view.comment(cluster, view, reasons)
-                info = job_info(cluster, view, specs[listed.job.number], comment)
-                line = json.encode(info).decode()
+        search = _Search(engine, caller, request, now)
+        for step in search.steps():
+            # A page must get beyond the place where it began, or the search would never end.
+            has_moved = (step.number, step.from_index) != (request.resume, request.resume_index)
+            if len(lines) == request.limit or (budget.is_spent and has_moved):
+                return Lines(lines, step.number, step.from_index)
+            line = search.row(step.view, step.matches) if step.view else ""
+            if line:
                 lines.append(line)
-                budget.spend(len(line))
-            budget.spend()
-            if len(lines) == request.limit or budget.is_spent:
-                return Lines(lines, resume)
+            budget.spend(len(line))
     return Lines(lines, None)
 
 
-def _read_matches(
-    engine: Engine, caller: Caller, request: SearchJobs
-) -> Iterator[tuple[list[ListedJob], int | None]]:
-    """Yields a few matches at a time, each time with the highest number that is still to search."""
-    store = engine.store
-    server = engine.cluster.server
-    may_see_all = server.query_other_jobs or caller.operator
-    user = request.user or ("" if may_see_all else caller.user)
-    criteria = SearchFilter(request.text, request.states, user, request.queue)
-    only_unfinished = bool(request.states) and "C" not in request.states
-    newest = server.next_job_number - 1
+class _Search:
+    def __init__(self, engine: Engine, caller: Caller, request: SearchJobs, now: float) -> None:
+        self._engine = engine
+        self._caller = caller
+        self._request = request
+        self._oldest_at = remembered_since(engine.cluster, now)
+        self._reasons: job_view.ReasonCache = {}
+        self._named_id = _JOB_ID.fullmatch(request.text)
+        self._named_element = _ELEMENT_NAME.fullmatch(request.text) if request.elements else None
+        self._named_node = request.text if request.text in engine.cluster.nodes else ""
 
-    # If the text is a job's id, that job comes first, whatever its name is.
-    digits = request.text.partition(".")[0].partition("[")[0]
-    named_number = int(digits) if is_number(digits) else None
-    if named_number is not None and request.resume is None:
-        any_name = criteria._replace(text="")
-        candidates = store.search(any_name, named_number, named_number, 1)
-        matches = [listed for listed in candidates if _is_match(listed, any_name)]
-        yield matches, store.number_up_to(newest)
+    def steps(self) -> Iterator[_Step]:
+        request, store = self._request, self._engine.store
+        criteria = self._store_criteria()
+        only_unfinished = bool(request.states) and "C" not in request.states
+        newest = self._engine.cluster.server.next_job_number - 1
 
-    highest: int | None = newest if request.resume is None else min(newest, request.resume)
-    limit = FIRST_READ_JOBS
-    while highest is not None:
-        lowest = max(0, highest - NUMBERS_PER_SCAN + 1)
-        candidates = store.search(criteria, lowest, highest, limit)
-        if len(candidates) == limit:
-            lowest = candidates[-1].job.number
-        highest = store.number_up_to(lowest - 1, listed=only_unfinished)
-        matches = [
-            listed
-            for listed in candidates
-            if listed.job.number != named_number and _is_match(listed, criteria)
-        ]
-        yield matches, highest
-        limit = min(2 * limit, MAX_READ_JOBS)
+        # If the text is a job's id, that job comes first, whatever its name is.
+        named_number = int(self._named_id["number"]) if self._named_id else None
+        if named_number is not None and (request.resume is None or request.resume > newest):
+            any_name = criteria._replace(name_part="")
+            for listed in store.search(any_name, named_number, named_number, 1):
+                for step in self._steps_of(listed, request.resume_index, is_named=True):
+                    yield step._replace(number=_BEFORE_ALL)
 
+        highest: int | None = newest if request.resume is None else min(newest, request.resume)
+        floor = self._lowest_possible_number(newest)
+        limit = FIRST_READ_JOBS
+        while highest is not None and highest >= floor:
+            lowest = max(floor, highest - NUMBERS_PER_SCAN + 1)
+            candidates = store.search(criteria, lowest, highest, limit)
+            if len(candidates) == limit:
+                lowest = candidates[-1].job.number
+            for listed in candidates:
+                number = listed.job.number
+                if number != named_number:
+                    from_index = request.resume_index if number == request.resume else 0
+                    yield from self._steps_of(listed, from_index, is_named=False)
+            highest = store.number_up_to(lowest - 1, listed=only_unfinished)
+            if highest is not None:
+                yield _Step(highest, 0)
+            limit = min(2 * limit, MAX_READ_JOBS)
 
-def _is_match(listed: ListedJob, criteria: SearchFilter) -> bool:
-    """Tests a candidate exactly, because the store's search may return too many."""
-    group = listed.job.request_group
-    text = criteria.text
-    has_text = text.lower() in listed.name.lower() or text in (group.user, group.account)
-    return has_text and criteria.user in ("", group.user)
+    def row(self, view: JobView, matches: int) -> str:
+        engine = self._engine
+        spec = engine.spec(view.job.number)
+        comment = job_view.comment(engine.cluster, view, self._reasons)
+        info = replace(job_info(engine.cluster, view, spec, comment), matches=matches)
+        if spec.sweep:
+            info = replace(info, row=row_of(engine, self._caller, view, spec.sweep))
+        return json.encode(info).decode()
+
+    def _store_criteria(self) -> SearchFilter:
+        request, caller = self._request, self._caller
+        may_see_all = self._engine.cluster.server.query_other_jobs or caller.operator
+        return SearchFilter(
+            name_part=self._named_element["array"] if self._named_element else request.text,
+            user_or_account=request.text,
+            possible_node=self._named_node,
+            states=request.states,
+            user=request.user or ("" if may_see_all else caller.user),
+            queue=request.queue,
+            node=request.node,
+            outcomes=request.outcomes,
+            ended_after=request.ended_after,
+        )
+
+    def _lowest_possible_number(self, newest: int) -> int:
+        if not self._request.ended_after:
+            return 0
+        lowest, since = newest + 1, period_of(self._request.ended_after)
+        for _ in range(_MAX_PERIODS_READ):
+            key = self._engine.store.first_totals_key(since)
+            if key is None:
+                return lowest
+            period, number = key
+            lowest, since = min(lowest, number), period + PERIOD_S
+        return 0
+
+    def _steps_of(self, listed: ListedJob, from_index: int, *, is_named: bool) -> Iterator[_Step]:
+        """Tests a candidate exactly, because the store's search may return too many."""
+        request, job = self._request, listed.job
+        if not (job.live or (job.modified_at > self._oldest_at and not job.purged)):
+            return
+        has_text = is_named or self._has_text(listed)
+        index = self._index_in_text(listed, is_named=is_named, has_text=has_text)
+        node = request.node
+        if not has_text and index is None:
+            if not self._named_node or node not in ("", self._named_node):
+                return
+            node = self._named_node
+        job_filter = self._filter(node)
+        if not job_filter.matches_job(job):
+            return
+
+        array = job.array if request.elements else None
+        if array is None or (index is None and job_filter.matches_all_views):
+            view = job_view.view_job(*listed)
+            if job_filter.matches_view(view):
+                matches = len(array.every) if array else 1
+                yield _Step(job.number, 0, view, matches)
+            return
+        count = None if node or index is not None else self._count_matches(job, array)
+        if count == 0:
+            return
+        if count and count > _MAX_SEPARATE_ELEMENTS and not from_index:
+            yield _Step(job.number, 0, job_view.view_job(*listed), count)
+            return
+        chosen = array.every if index is None else Ranges.single(array.position(index))
+        listing = ElementListing(self._engine.store, listed, job_filter)
+        for step in listing.steps(chosen, from_index, fold=False):
+            matching = (view for view, _ in step.views if job_filter.matches_view(view))
+            yield _Step(*step.resume, next(matching, None))
+
+    def _has_text(self, listed: ListedJob) -> bool:
+        text, group = self._request.text, listed.job.request_group
+        return text.lower() in listed.name.lower() or text in (group.user, group.account)
+
+    def _index_in_text(self, listed: ListedJob, *, is_named: bool, has_text: bool) -> int | None:
+        """Returns the index of the element whose id or name the text is."""
+        array, by_name = listed.job.array, self._named_element
+        digits = None
+        if is_named and self._named_id:
+            digits = self._named_id["index"]
+        elif by_name and not has_text and listed.name.lower().endswith(by_name["array"].lower()):
+            digits = by_name["index"]
+        if self._request.elements and array and digits and array.has(int(digits)):
+            return int(digits)
+        return None
+
+    def _filter(self, node: str) -> JobFilter:
+        request = self._request
+        as_listing = ListJobs(
+            users=[request.user] if request.user else [],
+            states=request.states,
+            nodes=[node] if node else [],
+            outcomes=request.outcomes,
+            ended_after=request.ended_after,
+        )
+        return JobFilter(self._engine.cluster, self._caller, as_listing, request.queue)
+
+    def _count_matches(self, job: Job, array: JobArray) -> int | None:
+        """Returns how many elements match, or None if only their runs can tell."""
+        request = self._request
+        if not (request.outcomes or request.ended_after):
+            counts = states_of_elements(self._engine.cluster, job)
+            return sum(counts.get(letter, 0) for letter in set(request.states))
+        if request.states and "C" not in request.states:
+            return 0
+        kinds = set(request.outcomes or ("succeeded", "failed", "deleted"))
+        if not request.ended_after:
+            return sum(getattr(element_counts(array), kind) for kind in kinds)
+        if request.ended_after % PERIOD_S:
+            return None
+        by_period = self._engine.store.totals_by_period(job.number)
+        recent = [totals for period, totals in by_period.items() if period >= request.ended_after]
+        return sum(getattr(totals, kind) for totals in recent for kind in kinds)

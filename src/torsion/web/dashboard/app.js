@@ -1,167 +1,190 @@
-// The dashboard's entry point. It signs the user in, chooses the page, and refreshes it.
+// The dashboard's entry point. It chooses the page, refreshes it, and draws the frame around it.
 //
 // A page is an object with these functions:
 //
 // - `load(isCurrent)` fetches the page's data. It must discard the data if `isCurrent()` has become
 //   false, which means that a newer refresh has begun.
 // - `view()` builds the page's elements from that data.
-// - `titlePrefix()`, which is optional, returns text for the start of the window's title.
+// - `title()` returns the start of the window's title.
 
-import { beginSession, forgetToken, getJson, storedToken } from "./api.js";
-import { card, h, render, withInlineCode } from "./dom.js";
-import { jobPage } from "./job.js";
-import { jobsPage } from "./jobs.js";
-import { overviewPage } from "./overview.js";
+import { getJson } from "./api.js";
+import { h, render } from "./dom.js";
+import { TIME_ZONE, formatTime, now } from "./format.js";
+import { keepingPlace, resetPlace } from "./keep_place.js";
+import { jobPage } from "./pages/job.js";
+import { jobsPage } from "./pages/jobs.js";
+import { nodePage } from "./pages/node.js";
+import { nodesPage } from "./pages/nodes.js";
+import { overviewPage } from "./pages/overview.js";
+import { signInForm } from "./pages/sign_in.js";
+import { usagePage } from "./pages/usage.js";
+import { card, withInlineCode } from "./parts/widgets.js";
+import { Refresher } from "./refresher.js";
+import { beginSession, endSession, onSignOutElsewhere, sessionToken } from "./session.js";
 
-const MIN_REFRESH_MS = 2000;
-const MAX_REFRESH_MS = 30_000;
 const TOKEN_LINK_PREFIX = "#token=";
+const SECTIONS = { "": "Overview", jobs: "Jobs", nodes: "Nodes", usage: "Usage" };
 
 const header = document.querySelector("header");
-const alertBar = document.querySelector("#alert");
 const main = document.querySelector("main");
+const footer = document.querySelector("footer");
+const alertBar = document.querySelector("#alert");
 
 let page;
-let pageIsLoaded = false;
-let identity; // The signed-in user, from /me.
-let refreshTimer;
-let latestRefresh = 0; // Increasing this makes every refresh that is in progress obsolete.
-let actionError = ""; // Why the user's last action failed.
+let section = "";
+let loadedAt = null; // When the page's data was last fetched.
+let loadError = null;
+let notice = null; // What came of the user's last action: its `text` and its `tone`.
+let isActing = false;
+const refresher = new Refresher(loadPage, drawStatus);
 
 // What a page may use of the application.
 const app = {
-  get identity() {
-    return identity;
-  },
+  identity: undefined, // The signed-in user, from /me.
+  query: new URLSearchParams(), // The query in the page's address.
+  setQuery,
+  open,
   redraw,
-  refresh,
   runAction,
 };
 
-// Draws the page again from the data that it already has.
-function redraw() {
-  if (pageIsLoaded) render(main, page.view());
+// Goes to another page at once, so that a notice which is set afterwards is shown there.
+function open(address) {
+  history.pushState(null, "", address);
+  route();
 }
 
-// Runs something that the user asked for, such as holding a job, and shows the result.
+// Changes the query in the address, and refreshes the page. An empty value removes its parameter,
+// and a list repeats it. Back returns to the old query, unless the change `isTyped`.
+function setQuery(changes, { isTyped = false } = {}) {
+  for (const [name, value] of Object.entries(changes)) {
+    app.query.delete(name);
+    for (const item of [value].flat()) if (item) app.query.append(name, item);
+  }
+  const path = location.hash.split("?")[0] || "#/";
+  const address = app.query.size ? `${path}?${app.query}` : path;
+  history[isTyped ? "replaceState" : "pushState"](null, "", address);
+  refresher.restart(isTyped ? 200 : 0);
+}
+
+// Runs something that the user asked for, such as holding a job. It may return a list of warnings.
 async function runAction(action) {
+  if (isActing) return;
+  isActing = true;
   try {
-    await action();
-    actionError = "";
+    const warnings = await action();
+    notice = warnings?.length ? { text: warnings.join("; "), tone: "minor" } : null;
   } catch (error) {
-    actionError = error.message;
+    notice = { text: error.message, tone: "serious", isAboutOutage: error.isOutage };
   }
-  await refresh();
+  isActing = false;
+  drawStatus();
+  refresher.restart();
 }
 
-// Fetches the page's data, draws the page, and schedules the next refresh.
-async function refresh() {
-  clearTimeout(refreshTimer);
-  if (!storedToken()) {
-    showSignIn("");
-    return;
-  }
-  latestRefresh += 1;
-  const thisRefresh = latestRefresh;
-  const isCurrent = () => thisRefresh === latestRefresh;
-  const startedAt = performance.now();
-  let loadError = "";
+async function loadPage(isCurrent) {
   try {
-    identity ??= await getJson("me");
+    app.identity ??= await getJson("me");
     await page.load(isCurrent);
+    if (!isCurrent()) return;
+    // An action's complaint about an outage is no longer true once the outage is over.
+    if (notice?.isAboutOutage) notice = null;
+    loadError = null;
+    loadedAt = now();
   } catch (error) {
-    if (error.status === 401 && isCurrent()) {
-      showSignIn(error.message);
+    if (!isCurrent()) return;
+    if (error.status === 401) {
+      signOut(error.message, { everywhere: false });
       return;
     }
-    loadError = error.message;
-    if (pageIsLoaded) loadError += ". What you see may be out of date.";
+    loadError = error;
   }
-  if (!isCurrent()) return;
-  if (!loadError) pageIsLoaded = true;
   drawHeader();
-  render(alertBar, withInlineCode(loadError || actionError));
   redraw();
-  // A slow answer means a large cluster or a busy server, so the next refresh waits longer.
-  const elapsedMs = loadError ? 0 : performance.now() - startedAt;
-  const pauseMs = Math.max(MIN_REFRESH_MS, Math.min(MAX_REFRESH_MS, 10 * elapsedMs));
-  if (!document.hidden) refreshTimer = setTimeout(refresh, pauseMs);
+}
+
+// Draws the page again from the data that it already has.
+function redraw() {
+  if (loadedAt) {
+    keepingPlace(() => render(main, page.view()));
+  } else if (loadError) {
+    render(main, card("This page cannot be shown", null, withInlineCode(loadError.message)));
+  }
 }
 
 function drawHeader() {
-  document.title = `${page?.titlePrefix?.() ?? ""}${identity?.server ?? ""} · Torsion`;
-  const logo = [
-    h("img", { src: "icon.svg", alt: "" }),
-    h("strong", {}, identity?.server ?? "Torsion"),
-  ];
-  if (!identity) {
-    render(header, logo);
-    return;
-  }
-  const isOnJobs = location.hash.startsWith("#/jobs");
+  const { identity } = app;
+  document.title = [loadedAt && page.title(), identity?.server, "Torsion"]
+    .filter(Boolean)
+    .join(" · ");
+  const links = Object.entries(SECTIONS).map(([name, label]) =>
+    h("a", { href: `#/${name}`, "aria-current": name === section && "page" }, label),
+  );
   render(
     header,
-    logo,
-    h(
-      "nav",
-      {},
-      navigationLink("Overview", "#/", !isOnJobs),
-      navigationLink("Jobs", "#/jobs", isOnJobs),
-    ),
-    h("span.faint", {}, identity.user, identity.operator && " (admin)"),
-    h("button", { onclick: () => showSignIn("") }, "Sign out"),
+    h("img", { src: "icon.svg", alt: "" }),
+    h("strong", {}, identity?.server ?? "Torsion"),
+    identity && [
+      h("nav", {}, links),
+      h("span.faint", {}, identity.user, identity.operator && " (admin)"),
+      h("button", { onclick: () => signOut("", { everywhere: true }) }, "Sign out"),
+    ],
   );
 }
 
-function navigationLink(text, href, isCurrentPage) {
-  return h("a", { href, "aria-current": isCurrentPage && "page" }, text);
-}
-
-// Signs the user out, and shows the form for a token with the reason, if there is one.
-function showSignIn(reason) {
-  forgetToken();
-  forgetIdentity();
-  pageIsLoaded = false;
-  const onsubmit = (event) => {
-    event.preventDefault();
-    signIn(event.target.elements.token.value);
+// Shows how fresh the data is, and what came of the last action.
+function drawStatus() {
+  const isWaiting = refresher.isOverdue && !loadedAt && !loadError;
+  const isStale = Boolean(loadedAt && (loadError || refresher.isOverdue));
+  document.body.classList.toggle("stale", isStale);
+  const cause = loadError?.message ?? "An answer from torsion web is overdue";
+  const staleText = `${cause}. What you see is from ${formatTime(loadedAt)}, and may be out of date.`;
+  const dismiss = () => {
+    notice = null;
+    drawStatus();
   };
-  const tokenField = h("input", {
-    name: "token",
-    type: "password",
-    "aria-label": "Token",
-    required: "",
-  });
-  drawHeader();
-  render(alertBar, withInlineCode(reason));
   render(
-    main,
-    card(
-      "Sign in",
-      null,
+    alertBar,
+    isWaiting && h("p.minor", {}, "Waiting for an answer from torsion web."),
+    isStale && h("p.serious", { key: "stale" }, h("span", {}, withInlineCode(staleText))),
+    notice &&
       h(
-        "p",
-        {},
-        withInlineCode("Run `torsion api-token` on the cluster, and paste what it prints."),
+        `p.${notice.tone}`,
+        { key: "notice" },
+        h("span", {}, withInlineCode(notice.text)),
+        h("button", { onclick: dismiss }, "Dismiss"),
       ),
-      h("form.tools", { onsubmit }, tokenField, h("button", {}, "Sign in")),
-    ),
   );
+  render(footer, loadedAt && `Updated at ${formatTime(loadedAt)}. Times are in ${TIME_ZONE}.`);
 }
 
-function signIn(token) {
-  forgetIdentity();
-  beginSession(token).then(route, (error) => showSignIn(error.message));
+// Shows the form for a token, with the reason if there is one.
+function signOut(reason, options) {
+  endSession(options);
+  refresher.stop();
+  app.identity = undefined;
+  loadedAt = loadError = null;
+  notice = reason ? { text: reason, tone: "serious" } : null;
+  drawHeader();
+  drawStatus();
+  render(main, signInForm(signIn));
 }
 
-// Forgets who is signed in, and abandons the refreshes that were begun for that user.
-function forgetIdentity() {
-  clearTimeout(refreshTimer);
-  identity = undefined;
-  latestRefresh += 1;
+// A token that is refused leaves the user signed in as before.
+async function signIn(token) {
+  try {
+    await beginSession(token);
+    app.identity = undefined;
+    route();
+  } catch (error) {
+    route();
+    const outcome = sessionToken() ? ". You are still signed in as before." : "";
+    notice = { text: error.message + outcome, tone: "serious" };
+    drawStatus();
+  }
 }
 
-// Shows the page that the URL's fragment names, or signs in with the token in the fragment.
+// Shows the page that the address names, or signs in with the token in the address.
 function route() {
   if (location.hash.startsWith(TOKEN_LINK_PREFIX)) {
     const token = location.hash.slice(TOKEN_LINK_PREFIX.length);
@@ -169,29 +192,27 @@ function route() {
     signIn(token);
     return;
   }
-  // Version 0.1.0 stored the API token itself, which must be exchanged for a session token.
-  if (storedToken()?.startsWith("torsion_")) {
-    signIn(storedToken());
+  if (!sessionToken()) {
+    signOut("", { everywhere: false });
     return;
   }
-  page = pageFor(location.hash);
-  pageIsLoaded = false;
-  actionError = "";
+  const [path, ...query] = location.hash.split("?");
+  const [, givenSection = "", encodedName] = path.split("/");
+  section = Object.hasOwn(SECTIONS, givenSection) ? givenSection : "";
+  app.query = new URLSearchParams(query.join("?"));
+  page = pageFor(encodedName);
+  loadedAt = loadError = notice = null;
   main.replaceChildren();
-  refresh();
+  resetPlace();
+  refresher.restart();
 }
 
-function pageFor(fragment) {
-  const [path, query] = fragment.split("?");
-  const [, section, jobId] = path.split("/");
-  if (section !== "jobs") return overviewPage(app);
-  if (jobId) return jobPage(app, jobId);
-  return jobsPage(app, new URLSearchParams(query));
+function pageFor(encodedName) {
+  if (section === "jobs") return encodedName ? jobPage(app, encodedName) : jobsPage(app);
+  if (section === "nodes") return encodedName ? nodePage(app, encodedName) : nodesPage(app);
+  return section === "usage" ? usagePage(app) : overviewPage(app);
 }
 
 addEventListener("hashchange", route);
-// A hidden tab is not refreshed, so it catches up when it is shown again.
-document.addEventListener("visibilitychange", () => {
-  if (!document.hidden && identity) refresh();
-});
+onSignOutElsewhere(() => signOut("You have signed out in another tab.", { everywhere: false }));
 route();

@@ -1,8 +1,11 @@
-"""What `torsion history` and `torsion usage` share: fetching finished jobs, and printing rows."""
+"""What `torsion history` and `torsion usage` share: their filters, and printing rows."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from torsion.client import spreadsheet
 from torsion.client.api import Client
 from torsion.commands.common import tables
 from torsion.commands.common.tables import Column, Row
@@ -17,30 +20,18 @@ EFFICIENCY_COLUMNS = (
 )
 
 
-def fetch(
-    client: Client,
-    arguments: Namespace,
-    *,
-    fold: bool,
-    job_id: str = "",
-    failed: bool = False,
-    with_reruns: bool = False,
-) -> Iterator[Job]:
-    """Yields the finished jobs that pass the filters. The options are as for `Client.history`."""
-    return client.history(
-        since=arguments.since,
-        until=arguments.until,
-        users=arguments.user,
-        groups=arguments.group,
-        accounts=arguments.account,
-        queue=arguments.queue,
-        name=arguments.name,
-        nodes=arguments.node,
-        fold=fold,
-        job_id=job_id,
-        failed=failed,
-        with_reruns=with_reruns,
-    )
+def filters(arguments: Namespace) -> dict[str, Any]:
+    """Returns the options that select jobs, as arguments of `Client.history` and `Client.usage`."""
+    return {
+        "since": arguments.since,
+        "until": arguments.until,
+        "users": arguments.user,
+        "groups": arguments.group,
+        "accounts": arguments.account,
+        "queue": arguments.queue,
+        "name": arguments.name,
+        "nodes": arguments.node,
+    }
 
 
 def say_if_partial(client: Client, job: Job) -> None:
@@ -61,10 +52,8 @@ def print_rows(
     elif output_format == "json":
         tables.print_json(rounded_rows)
     else:
-        tables.print_csv(csv_keys, rounded_rows)
+        spreadsheet.write_csv(sys.stdout, csv_keys, rounded_rows)
 
 
 def _rounded(row: Row) -> Row:
-    return {
-        key: round(value, 6) if isinstance(value, float) else value for key, value in row.items()
-    }
+    return {key: spreadsheet.rounded(value) for key, value in row.items()}

@@ -58,7 +58,7 @@ def print_id_and_wait(client: Client, job_ids: Sequence[str]) -> int:
 
 def say_what_happened(client: Client, job: Job) -> None:
     summary = client.why(job.id, failures=False).summary
-    has_failures = job.elements and job.elements.failed
+    has_failures = job.elements and job.elements.unsuccessful
     say(f"{summary} `torsion why {quote(job.id)}` says more." if has_failures else summary)
 
 
@@ -114,12 +114,12 @@ def _show_progress(client: Client, array_ids: list[str], give_up_at: float) -> N
                 array = client.job(job_id)
                 elements = array.elements
                 assert elements is not None
-                ended = elements.succeeded + elements.failed
+                ended = elements.succeeded + elements.unsuccessful
                 display.update(bar, total=elements.total, completed=ended, counts=_counts(elements))
                 if array.state == "complete":
                     del bar_by_unfinished_id[job_id]
 
 
 def _counts(elements: Elements) -> str:
-    counts = {"running": elements.running, "failed": elements.failed}
+    counts = {"running": elements.running, "failed": elements.failed, "deleted": elements.deleted}
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count)

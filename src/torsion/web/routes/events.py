@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from litestar import get
-from litestar.params import Parameter
+from litestar.params import HeaderParameter, QueryParameter
 from litestar.response import ServerSentEvent, ServerSentEventMessage
 from msgspec import json
 
@@ -26,9 +26,11 @@ _RECONNECT_AFTER_S = 0.5
 @get("/events", media_type="text/event-stream", responses=error_responses.OPENAPI_SPECS)
 async def stream_events(
     request: auth.AnyRequest,
-    after: Annotated[int | None, Parameter(ge=0, le=2**53)] = None,
-    job: Annotated[str, Parameter(max_length=256)] = "",
-    last_event_id: Annotated[int | None, Parameter(header="Last-Event-ID", ge=0, le=2**53)] = None,
+    after: Annotated[int | None, QueryParameter(ge=0, le=2**53)] = None,
+    job: Annotated[str, QueryParameter(max_length=256)] = "",
+    last_event_id: Annotated[
+        int | None, HeaderParameter(name="Last-Event-ID", ge=0, le=2**53)
+    ] = None,
 ) -> ServerSentEvent:
     """Streams jobs' events from now on, or from after the event whose id is `after`.
 

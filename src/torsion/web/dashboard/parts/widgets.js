@@ -1,0 +1,140 @@
+// The small building blocks that several pages use.
+
+import { h } from "../dom.js";
+import { formatCount, formatPercent } from "../format.js";
+
+const MAX_FINDINGS = 8;
+
+// Builds a box with a title. The controls, which may be null, go to the right of the title.
+export function card(title, controls, ...body) {
+  const key = typeof title === "string" ? title : "";
+  return h("section.card", { key }, h(".heading", {}, h("h2", {}, title), controls), body);
+}
+
+export function remark(...text) {
+  return h("p.faint", {}, text);
+}
+
+// Builds a row of buttons from pairs of a value and a label. A click passes its value to `onChoose`.
+export function buttonGroup(choices, chosenValue, onChoose) {
+  const buttons = choices.map(([value, label]) => {
+    const pressed = String(value === chosenValue);
+    return h("button", { "aria-pressed": pressed, onclick: () => onChoose(value) }, label);
+  });
+  return h(".choice", { role: "group" }, buttons);
+}
+
+// Builds a text field for one parameter of the page's address. Typing returns to the first page.
+export function filterField(app, name, label, placeholder = label) {
+  return h(`input.filter-${name}`, {
+    key: name,
+    type: "search",
+    "aria-label": label,
+    placeholder,
+    maxlength: 256,
+    autocapitalize: "none",
+    value: app.query.get(name),
+    oninput: (event) =>
+      app.setQuery({ [name]: event.target.value, after: null }, { isTyped: true }),
+  });
+}
+
+// Builds the buttons that move between pages. The address has the cursor of each page after the
+// first, up to the page that is shown. `next` is the next page's cursor, or null.
+export function pageButtons(app, next, ...text) {
+  const cursors = app.query.getAll("after");
+  const button = (label, isEnabled, after) =>
+    h("button", { disabled: !isEnabled && "", onclick: () => app.setQuery({ after }) }, label);
+  return h(
+    ".tools",
+    { key: "pages" },
+    (cursors.length > 0 || next !== null) && [
+      button("Previous", cursors.length > 0, cursors.slice(0, -1)),
+      button("Next", next !== null, [...cursors, String(next)]),
+    ],
+    h("span.faint", {}, text),
+  );
+}
+
+// Builds a table. Each column is a heading, a function that gives an item's cell, and optionally a
+// class for its cells. `keyOf` tells which item a row stands for.
+//
+// On a narrow screen each row becomes a paragraph, in which a cell is labelled with its heading
+// unless it has the class "plain".
+export function table(columns, items, keyOf = () => "") {
+  const cell = (tag, classes, attributes, content) =>
+    h(classes ? `${tag}.${classes}` : tag, attributes, content);
+  const headings = columns.map(([heading, , classes]) => cell("th", classes, {}, heading));
+  const rows = items.map((item) => {
+    const cells = columns.map(([heading, show, classes]) =>
+      cell("td", classes, { "data-label": heading }, show(item)),
+    );
+    return h("tr.row", { key: keyOf(item) }, cells);
+  });
+  const head = h("thead", {}, h("tr", {}, headings));
+  return h(".scrolls", { key: "table" }, h("table", {}, head, h("tbody", {}, rows)));
+}
+
+// Builds a list from pairs of a name and a value, and leaves out the pairs whose value is falsy.
+export function definitionList(pairs) {
+  const items = pairs
+    .filter(([, value]) => value)
+    .map(([name, value]) => h("div", { key: name }, h("dt", {}, name), h("dd", {}, value)));
+  return h("dl", {}, items);
+}
+
+// Builds a label in the colour of that class.
+export function badge(colourClass, label = colourClass) {
+  return h(`span.badge.${colourClass}`, {}, label);
+}
+
+// Builds one entry of a legend: a square in the colour of that class, and its label.
+export function legendEntry(colourClass, ...label) {
+  return h("span", {}, h(`i.${colourClass}`), label);
+}
+
+// Builds a bar that is filled to the given share.
+export function meter(share) {
+  return h(".meter", { style: `--used: ${formatPercent(Math.min(1, share || 0))}` });
+}
+
+export function gauge(name, text, share) {
+  const label = h(".label", {}, h("span", {}, name), h("span.faint", {}, text));
+  return h(".gauge", { key: name }, label, meter(share));
+}
+
+// Builds a box with one large figure. With an address, it is a link.
+export function tile(name, figure, detail, href) {
+  const contents = [h(".faint", {}, name), h(".figure", {}, figure), h(".faint", {}, detail)];
+  return h(href ? "a.card.tile" : ".card.tile", { key: name, href }, contents);
+}
+
+// Builds a list of the findings of `torsion doctor`. `showSubject` builds what each is about.
+export function findingList(findings, showSubject) {
+  const items = findings
+    .slice(0, MAX_FINDINGS)
+    .map((finding) =>
+      h(
+        finding.serious ? "li.serious" : "li.minor",
+        { key: finding.subject },
+        h("div", {}, h("strong", {}, showSubject(finding)), ": ", withInlineCode(finding.cause)),
+        h(".faint", {}, "To do: ", withInlineCode(finding.remedy)),
+      ),
+    );
+  if (!findings.some((finding) => finding.serious)) {
+    items.unshift(h("li.healthy", {}, "No problems."));
+  }
+  const omitted = findings.length - MAX_FINDINGS;
+  if (omitted > 0) {
+    const text = `And ${formatCount(omitted)} more; see \`torsion doctor\`.`;
+    items.push(h("li.minor", {}, withInlineCode(text)));
+  }
+  return h("ul.findings", { "aria-label": "Problems" }, items);
+}
+
+// Shows the commands in a text as code. The server writes commands between backticks. A backtick
+// counts only at the start or after a space, which a backtick inside a job's name never is.
+export function withInlineCode(text) {
+  const parts = text.split(/(?<=^|\s)`([^`]+)`/);
+  return parts.map((part, index) => (index % 2 === 1 ? h("code", {}, part) : part));
+}
