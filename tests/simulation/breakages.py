@@ -16,7 +16,7 @@ from torsion.node import state_machine
 from torsion.node.state_machine import NodeStateMachine
 from torsion.protocol.requests import Delete
 from torsion.rules.checkpoint import images
-from torsion.rules.jobs import element_dependencies, retries, waiting_retries
+from torsion.rules.jobs import element_dependencies, lifecycle, retries, waiting_retries
 from torsion.rules.jobs.bulk_request import BulkRequest
 from torsion.rules.nodes import silence
 from torsion.rules.runs import reconcile, silent_runs, start_run
@@ -218,6 +218,15 @@ def abort_all_behind_one_namesake(monkeypatch):
     monkeypatch.setattr(element_dependencies, "_cancel", cancel)
 
 
+def leave_cancelled_elements_uncounted(monkeypatch):
+    """The totals miss the elements that end while they wait."""
+
+    def cancel_elements(cluster, job, positions, reason):
+        job.array.cancel(positions, reason, cluster.now.wall)
+
+    monkeypatch.setattr(lifecycle, "cancel_elements", cancel_elements)
+
+
 class Breakage(NamedTuple):
     apply: Callable
     # This seed catches the bug until the simulation changes. The test then searches for another.
@@ -247,4 +256,5 @@ BREAKAGES = (
     Breakage(retry_after_deletion, 95),
     Breakage(follow_failed_namesakes, 0),
     Breakage(abort_all_behind_one_namesake, 1),
+    Breakage(leave_cancelled_elements_uncounted, 0),
 )

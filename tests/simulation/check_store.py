@@ -10,6 +10,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+import pytest
+
 from tests.simulation.ground_truth import run_id_of
 from torsion.model.changes import HistoryEvent, HistoryKind
 from torsion.model.job import Condition, Job, JobState
@@ -17,7 +19,9 @@ from torsion.model.run import Run, RunPhase
 from torsion.pbs import exit_status
 from torsion.protocol.replies import Done, SubmitResults, Submitted
 from torsion.protocol.requests import Delete, Submit
+from torsion.store.schema import NO_ELEMENT
 from torsion.store.sqlite import SqliteStore
+from torsion.store.totals import totals_from_records
 
 if TYPE_CHECKING:
     from tests.simulation.world import World
@@ -228,11 +232,22 @@ class StoreChecks:
             runs = self.store.element_runs(job.number, 0, _MAX_INDEX).values()
             undelivered = sum(bool(run.outcome and run.output.trouble) for run in runs)
             assert job.array.output_troubles == undelivered, "6: an array miscounts its output"
+        self._check_totals(job, len(elements))
         statuses = [truth.recorded_statuses.get((job.number, element)) for element in elements]
         for element, status in zip(elements, statuses, strict=True):
             if status is None:
                 assert self._had_reason_not_to_run(job, element), "2: a job vanished"
         assert (job.outcome.exit_status == 0) == all(status == 0 for status in statuses)
+
+    def _check_totals(self, job: Job, element_count):
+        stored = self.store.totals_by_period(job.number)
+        runs = self.store.element_runs(job.number, NO_ELEMENT, _MAX_INDEX).values()
+        wanted = totals_from_records(job, runs)
+        assert stored == {period: pytest.approx(totals) for period, totals in wanted.items()}, (
+            "2: the totals differ from the records"
+        )
+        counts = (totals.succeeded + totals.failed + totals.deleted for totals in stored.values())
+        assert sum(counts) == element_count, "2: the totals miscount a job"
 
     def _had_reason_not_to_run(self, job: Job, element):
         truth = self.truth

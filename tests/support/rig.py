@@ -136,10 +136,12 @@ class Rig:
         self.engine.apply(Tick(), self.now)
         self.commit()
 
-    def end(self, number, element=None, status=0):
+    def end(self, number, element=None, status=0, usage=None):
         """Ends the run of a job or an element with this exit status."""
         live = self.cluster.live_run(number, element)
-        self._end(self.cluster.run_id(live.record), RunEnd(Ending.FINISHED, "", status))
+        self._end(
+            self.cluster.run_id(live.record), RunEnd(Ending.FINISHED, "", status, usage=usage)
+        )
         self.commit()
 
     def finish_stopping(self, *numbers):

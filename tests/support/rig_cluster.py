@@ -12,7 +12,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from unittest.mock import Mock, patch
 
@@ -23,6 +23,7 @@ from tests.support.cluster import ClusterOwner
 from tests.support.forked_commands import memory_file, read_from_start
 from tests.support.rig import Rig
 from tests.support.shell import HOST, number_of
+from torsion import Client
 from torsion.daemon.own_user import own_account
 from torsion.model.job import SERVER_HOST
 from torsion.model.run import Ending, RunEnd, Usage
@@ -48,6 +49,7 @@ class RigCluster(ClusterOwner):
         self.rig = Rig(nodes or {HOST: 4}, server_name=HOST, queues={})
         self.rig.immediate_end = self._end_of_trivial_script
         self._server = RigServer(self.rig, self.paths)
+        self._server.settle()
         self._user = (OWNER.user, OWNER.uid, (OWNER.group,))
 
     def login(self, user, uid, *other_groups):
@@ -60,6 +62,16 @@ class RigCluster(ClusterOwner):
     def now(self):
         return self.rig.now.wall
 
+    def call(self, method, *arguments, **options):
+        """Calls a method of the Python API as this shell's user. An iterator becomes a list."""
+        with (
+            patch.object(unix_socket, "connect", lambda *_: RigSocket(self._server, self._user)),
+            patch("time.time", lambda: self.now),
+            Client(self.home) as client,
+        ):
+            result = getattr(client, method)(*arguments, **options)
+            return list(result) if isinstance(result, Iterator) else result
+
     def wait(self, seconds):
         self.rig.wait(seconds)
         self._server.settle()
@@ -69,11 +81,11 @@ class RigCluster(ClusterOwner):
         self.rig.restart()
         self._server.settle()
 
-    def end(self, *job_ids, status=0):
+    def end(self, *job_ids, status=0, usage=None):
         """Ends the runs of these jobs or elements."""
         for job_id in job_ids:
             element = re.match(r"\d+\[(\d+)\]", job_id)
-            self.rig.end(number_of(job_id), element and int(element[1]), status)
+            self.rig.end(number_of(job_id), element and int(element[1]), status, usage)
         self._server.settle()
 
     def end_all(self):
@@ -133,12 +145,17 @@ class RigServer:
         self._rig, self.store = rig, rig.store
         discarded_log = Mock()
         self._accounting = Accounting(self, paths.accounting, discarded_log, "")
-        info = ClusterInfo(self, UtilisationHistory(self), lambda: (1, 1000))
+        self.utilisation = UtilisationHistory(self)
+        info = ClusterInfo(self, self.utilisation, lambda: (1, 1000))
         self._queries = QueryRouter(self, info, lambda: None)
 
     @property
     def engine(self):
         return self._rig.engine
+
+    def save_cursor(self, name, cursor):
+        self.engine.save_cursor(name, cursor)
+        return True
 
     def findings(self):
         return self._accounting.findings()
@@ -157,6 +174,7 @@ class RigServer:
 
     def settle(self):
         """Ends the runs that have an order to stop, and writes the accounting files."""
+        self.utilisation.capacity.tick(self._rig.now.wall)
         self._rig.settle()
         while self._accounting.catch_up():
             pass

@@ -6,6 +6,7 @@ import msgspec
 
 from torsion.protocol import requests
 from torsion.rules.events import Caller
+from torsion.server.capacity_history import CapacityHistory
 from torsion.server.queries import (
     describe_job,
     event_stream,
@@ -13,6 +14,8 @@ from torsion.server.queries import (
     job_history,
     list_jobs,
     list_results,
+    list_totals,
+    map_array,
     scheduler_status,
     search_jobs,
     server_queue_node_attributes,
@@ -60,6 +63,12 @@ class RigSession:
                 return describe_job.describe_job(engine, CALLER, request, now)
             case requests.ListResults():
                 return list_results.list_results(engine, CALLER, request, now)
+            case requests.MapArray():
+                return map_array.map_array(engine, CALLER, request, now)
+            case requests.ListTotals():
+                return list_totals.list_totals(engine, CALLER, request)
+            case requests.GetCapacity():
+                return list_totals.get_capacity(engine, CapacityHistory(self._rig), request, now)
             case requests.GetClusterInfo():
                 return ClusterInfo(self._rig, None, None).answer(CALLER, request)
             case requests.FollowEvents():

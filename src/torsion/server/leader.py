@@ -14,7 +14,7 @@ from torsion.daemon.daemonize import DaemonContext, release_memory
 from torsion.daemon.transfer_launcher import TransferLauncher
 from torsion.daemon.user_lookup import UserLookup
 from torsion.model.changes import Pruning
-from torsion.pbs.units import format_duration
+from torsion.pbs.units import describe_duration
 from torsion.protocol.api_types import Finding, ServerHost
 from torsion.protocol.connection import UnixListener, serve_unix
 from torsion.rules.events import (
@@ -268,7 +268,7 @@ class Leader:
             yield Finding(True, "server", f"it {failure}", remedy)
         for jump in self._pipeline.now().jumps:
             if jump.size_s > _MIN_REPORTED_JUMP_S and jump.lasted_s < _REPORT_JUMP_FOR_S:
-                size = format_duration(jump.size_s)
+                size = describe_duration(jump.size_s)
                 cause = f"its clock has jumped {size} ahead, or the cluster was down for that long"
                 remedy = "check the clock; nothing is pruned because of the jump"
                 yield Finding(False, "server", cause, remedy)
@@ -288,6 +288,8 @@ class Leader:
     async def _tick(self) -> None:
         self._pipeline.apply(Tick())
         self._broker.tick()
+        # This is also done with each sample, but a new node should count from the start.
+        self._utilisation.capacity.tick(time.time())
         self._orders.review_closed_accounts()
 
     async def _write_accounting(self) -> None:

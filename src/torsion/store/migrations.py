@@ -52,7 +52,7 @@ def _from_format_3(query: Query) -> Iterator[Statement]:
     yield from _drop_unparsable_policy(query)
     yield from _erase_purged_jobs(query)
     yield from _list_unsuccessful_elements(query)
-    yield from _add_up_totals(query)
+    yield from add_up_totals(query)
     # A backup of an older store on PostgreSQL may have this index already.
     yield "CREATE INDEX IF NOT EXISTS history_by_element ON history (number, element)", ()
     # This deletes the contents of the purged jobs, and also the variables that qalter has replaced.
@@ -136,8 +136,8 @@ def _list_unsuccessful_elements(query: Query) -> Iterator[Statement]:
         yield "UPDATE jobs SET record = ? WHERE number = ?", (checksums.encode(job), job.number)
 
 
-def _add_up_totals(query: Query) -> Iterator[Statement]:
-    """Fills the table `totals`, which format 3 did not have."""
+def add_up_totals(query: Query) -> Iterator[Statement]:
+    """Fills the table `totals` afresh from the records of jobs and runs."""
     insert = f"INSERT INTO totals VALUES ({placeholders(len(COLUMNS['totals']))})"
     yield "DELETE FROM totals", ()
     for job in _readable_jobs(query):
@@ -148,8 +148,10 @@ def _add_up_totals(query: Query) -> Iterator[Statement]:
 
 def _readable_jobs(query: Query) -> Iterator[Job]:
     """Yields the jobs. The server reports a damaged record later, when it reads that record."""
-    select = (f"SELECT number, record FROM jobs WHERE {IS_REMEMBERED} AND number > ?"
- f" ORDER BY number LIMIT {_PAGE_ROWS}")
+    select = (
+        f"SELECT number, record FROM jobs WHERE {IS_REMEMBERED} AND number > ?"
+        f" ORDER BY number LIMIT {_PAGE_ROWS}"
+    )
     last_number = -1
     while rows := query(select, (last_number,)):
         for _, record in rows:

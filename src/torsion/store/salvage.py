@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torsion.store import checksums, substitutes
 from torsion.store.interface import StoreDamaged
+from torsion.store.migrations import add_up_totals
 from torsion.store.rows import Row
 from torsion.store.schema import COLUMNS, NO_ELEMENT, placeholders
 from torsion.store.sqlite import SqliteStore
@@ -52,6 +53,10 @@ def salvage(path: str, new_path: str, min_sequence: int) -> Losses:
         with closing(copy), copy:
             damaged_jobs = {number for (number,) in copy.execute(_INCOMPLETE_JOBS)}
             damaged_jobs |= _replace_lost_runs(copy)
+            if "totals" in damaged_tables:
+                for statement in add_up_totals(lambda *query: copy.execute(*query).fetchall()):
+                    copy.execute(*statement)
+                damaged_tables.remove("totals")
     except sqlite3.Error as error:
         raise store_error(f"cannot read the settings in {path}", error) from error
     return Losses(sorted(damaged_tables), sorted(damaged_jobs))

@@ -23,7 +23,7 @@ ROUTER = Router(
     "/api/v1",
     route_handlers=[
         jobs.Jobs,
- jobs.run_command,
+        jobs.run_command,
         output.Output,
         *history.HANDLERS,
         *nodes.HANDLERS,

@@ -37,4 +37,4 @@ def test_a_million_elements_take_a_few_lines(site):
     assert [row.get("elements") for row in rows] == [1_000_000, None, None]
     assert f'"{ids[0]}"' in site.ok("torsion", "history", "--csv")
     (usage,) = json.loads(site.ok("torsion", "usage", "--json"))
-    assert (usage["jobs"], usage["failed"]) == (1_000_002, 1_000_002)
+    assert (usage["jobs"], usage["failed"], usage["deleted"]) == (1_000_002, 0, 1_000_002)

@@ -135,6 +135,7 @@ def test_old_jobs_are_pruned_once_accounted_and_shared_contents_stay(engine):
     assert row_counts(engine) == before
     prune(engine, last)
     assert row_counts(engine) == [1, 1, 2, 0, 1]
+    assert engine.store.first_totals_key(0) is None
     assert engine.body(1200).script == b"echo 0"
     commit(engine, submission())
     assert engine.store.history(last, 10)
@@ -157,7 +158,11 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
                 store.listed_jobs(0, 0, 9),
                 store.remembered_jobs(1, 0, 9),
                 store.ended_jobs(0, 9, 0, 9),
-                store.listed_states(0, 9),
+                sorted(store.count_states(0, 9), key=lambda row: row.highest_number),
+                store.totals_from((0, 0), 2**33, 9),
+                store.totals_by_period(0),
+                store.first_totals_key(0),
+                store.search(SearchFilter(outcomes=["deleted"], ended_after=1), 0, 9, 9),
                 store.history_of(0, None, 0, 9),
                 store.history_of(1, 2, 0, 9),
                 store.jobs([0, 2]),
@@ -166,7 +171,9 @@ def test_every_query_gives_the_same_on_a_copy_in_sqlite(engine, tmp_path):
                 store.server(),
                 store.number_from(1),
                 store.number_up_to(1),
-                store.search(SearchFilter("\u00e9tude-x", "HQ", "alice", "batch"), 0, 9, 9),
+                store.search(
+                    SearchFilter("\u00e9tude-x", "x", "n1", "HQ", "alice", "batch"), 0, 9, 9
+                ),
             ]
 
     with closing(SqliteStore(str(tmp_path / "copy.db"))) as copy:

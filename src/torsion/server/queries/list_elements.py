@@ -105,7 +105,10 @@ class ElementListing:
         while (first_index := self._first_chosen_index(from_index, chosen)) is not None:
             # An empty step lets the page end here.
             yield ListingStep((number, first_index), [])
-            last_index = first_index + _NODE_WINDOW_POSITIONS * array.step
+            started = self._store.started_elements(number, first_index, 1, live=False)
+            if not started:
+                return
+            last_index = started[0] + _NODE_WINDOW_POSITIONS * array.step
             found = [
                 self._store.elements_maybe_on(number, first_index, last_index, node)
                 for node in self._request.nodes

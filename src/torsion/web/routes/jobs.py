@@ -205,5 +205,3 @@ def _with_warnings(warnings: list[str]) -> Response[None]:
     """Returns a response without a body. Its header Torsion-Warnings has a list, as JSON."""
     headers = {"Torsion-Warnings": json.dumps(warnings)} if warnings else {}
     return Response(None, status_code=204, headers=headers)
-
-

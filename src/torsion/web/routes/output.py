@@ -89,5 +89,3 @@ class Output(Controller):
         """
         data, size = client.read(job_id, stream, offset)
         return Response(data, headers={"Output-Size": str(size)})
-
-
