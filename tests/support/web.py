@@ -40,4 +40,5 @@ class Web:
 
     def stop(self):
         self.process.terminate()
-        assert (self.process.communicate()[1], self.process.returncode) == ("", 0)
+        _, errors = self.process.communicate()
+        assert (errors, self.process.returncode) == ("", 0), errors

@@ -1,7 +1,7 @@
 """Whether a job or an element has succeeded, has failed, or was deleted.
 
-The exit status alone does not tell. A deleted job has the status of SIGTERM, as has a job that got
-that signal from somewhere else.
+The exit status alone does not tell. A deleted job has the status 271, and so has a job that was
+stopped for another reason, such as preemption.
 """
 
 from typing import Literal

@@ -1,5 +1,6 @@
 """Assembling the web application from its routes, and serving it with uvicorn."""
 
+import asyncio
 import socket
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,21 @@ _SECURITY_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+_CLOSE_WITHIN_S = 0.5
 _DESCRIPTION = "Each request acts as the user who made its token with `torsion api-token`."
+
+
+class _Server(uvicorn.Server):
+    """Stops without waiting for a browser to answer the closing of an idle TLS connection."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_CLOSE_WITHIN_S, self._abort_closing_connections)
+        await super().shutdown(sockets)
+
+    def _abort_closing_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            if connection.transport.is_closing():
+                connection.transport.abort()
 
 
 def serve(
@@ -57,7 +72,7 @@ def serve(
         server_header=False,
         timeout_graceful_shutdown=5,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config)
     application.state.is_stopping = lambda: server.should_exit
     server.run([listener])
 

@@ -28,14 +28,6 @@ checks.negative_data_rejection.enabled = false  # Litestar takes 0 for false.
 """
 
 
-@pytest.fixture
-def web(cluster):
-    cluster.variables["SECRET_OF_THE_WEB_PROCESS"] = "hush"
-    started = Web(cluster)
-    yield started
-    started.stop()
-
-
 def next_event(stream):
     fields = {}
     while "data" not in fields:
@@ -232,4 +224,4 @@ def test_the_api_keeps_to_its_openapi_document(cluster, web):
     ]
     variables = {"PATH": os.defpath, "HOME": str(cluster.work), "NO_COLOR": "1"}
     result = subprocess.run(words, cwd=cluster.work, env=variables, capture_output=True, text=True)
-    assert result.returncode == 0 and "Tested: 23" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "Tested: 30" in result.stdout, result.stdout + result.stderr

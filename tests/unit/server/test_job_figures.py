@@ -60,7 +60,7 @@ def test_succeeded_failed_and_deleted_are_different_and_survive_a_restart(site):
 def test_a_job_that_something_else_terminated_has_failed(site):
     site.end(site.qsub("work"), status=271)
     assert site.call("job", "0").outcome == "failed"
-    assert "SIGTERM" in site.torsion("why", "0")
+    assert "nobody deleted it" in site.torsion("why", "0")
 
 
 def test_an_array_with_failures_and_a_deletion_has_failed(site):

@@ -108,6 +108,8 @@ def when_complete(info: api_types.Job, *, is_command: bool) -> Diagnosis:
     if status is None or info.outcome == "deleted":
         when = "while it ran" if info.started_at else "before it could run"
         return Diagnosis(f"was ended {when}", [])
+    if status == exit_status.DELETED:
+        return Diagnosis("failed: it was stopped while it ran, although nobody deleted it", [])
     if status in _BY_EXIT_STATUS and _REASON_OF_AMBIGUOUS_STATUS.get(status, "") in info.reason:
         return _BY_EXIT_STATUS[status]
     if signal := _signal_for(status):

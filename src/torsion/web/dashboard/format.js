@@ -66,6 +66,11 @@ export function formatBytes(size) {
   return `${amount} ${SIZE_UNITS[power]}`;
 }
 
+export function formatDateAndTime(at) {
+  const options = { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" };
+  return new Date(at * 1000).toLocaleString([], options);
+}
+
 // Formats a time of day, with the date unless it is today. The style "short" omits the seconds.
 export function formatTime(at, timeStyle = "medium") {
   const date = new Date(at * 1000);

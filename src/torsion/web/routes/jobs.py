@@ -1,11 +1,13 @@
 """The routes that find, submit, explain and change jobs."""
 
 import json
+from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated
 
 from litestar import Controller, Response, delete, get, post
 from litestar.exceptions import ClientException
+from litestar.openapi.spec import OpenAPIHeader, OpenAPIResponse, OpenAPIType, Operation, Schema
 from litestar.params import JSONBody, QueryParameter
 from msgspec import Struct
 
@@ -33,6 +35,8 @@ from torsion.web.routes.parameters import (
     Timestamp,
 )
 
+_WARNINGS_HEADER = "Torsion-Warnings"
+
 
 class JobPage(Struct):
     """One page of jobs. `next` is the cursor of the next page, or None on the last page."""
@@ -46,6 +50,18 @@ class ElementPage(Struct):
 
     items: list[Job]
     next: int | None
+
+
+@dataclass
+class _WithoutBody(Operation):
+    """Describes a route that returns only headers, to which Litestar would ascribe a JSON body."""
+
+    def __post_init__(self) -> None:
+        header = OpenAPIHeader(
+            schema=Schema(type=OpenAPIType.STRING), description="A list, as JSON"
+        )
+        done = OpenAPIResponse("The change was made", headers={_WARNINGS_HEADER: header})
+        self.responses = {**(self.responses or {}), "204": done}
 
 
 class Jobs(Controller):
@@ -114,12 +130,12 @@ class Jobs(Controller):
         """Deletes a job, as qdel does. The job can still be fetched, and shows as complete."""
         client.delete(client.job(job_id).id)
 
-    @post("/{job_id:str}/hold", status_code=204, **BLOCKING)
+    @post("/{job_id:str}/hold", status_code=204, operation_class=_WithoutBody, **BLOCKING)
     def hold_job(self, client: Client, job_id: JobId) -> Response[None]:
         """Holds a job, as qhold does. Any warnings are in the header Torsion-Warnings."""
         return _with_warnings(client.hold(client.job(job_id).id))
 
-    @post("/{job_id:str}/release", status_code=204, **BLOCKING)
+    @post("/{job_id:str}/release", status_code=204, operation_class=_WithoutBody, **BLOCKING)
     def release_job(
         self,
         client: Client,
@@ -202,6 +218,6 @@ def run_command(
 
 
 def _with_warnings(warnings: list[str]) -> Response[None]:
-    """Returns a response without a body. Its header Torsion-Warnings has a list, as JSON."""
-    headers = {"Torsion-Warnings": json.dumps(warnings)} if warnings else {}
+    """The standard library's JSON is ASCII, as a header must be."""
+    headers = {_WARNINGS_HEADER: json.dumps(warnings)} if warnings else {}
     return Response(None, status_code=204, headers=headers)

@@ -15,7 +15,7 @@ const STATE_FILTERS = {
   free: ["Free", (node) => node.state === "free"],
   drained: ["Drained", (node) => node.state === "offline"],
   down: ["Down", (node) => node.state === "down" || !node.answering],
-  faulty: ["Has failed jobs", (node) => node.faults],
+  faulty: ["Faulty", (node) => node.faults],
 };
 
 export function nodesPage(app) {

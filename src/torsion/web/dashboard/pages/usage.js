@@ -9,7 +9,7 @@ import {
   formatDecimal,
   formatDuration,
   formatPercent,
-  formatTime,
+  formatDateAndTime,
 } from "../format.js";
 import { buttonGroup, card, meter, remark, table, tile } from "../parts/widgets.js";
 
@@ -94,8 +94,8 @@ export function usagePage(app) {
         "Usage",
         buttonGroup(choices, shown.month, (month) => app.setQuery({ month })),
         remark(
-          `The jobs and elements that ended between ${formatTime(since, "short")} and `,
-          `${formatTime(until, "short")}. All of a job's usage counts when the job ends. `,
+          `The jobs and elements that ended between ${formatDateAndTime(since)} and `,
+          `${formatDateAndTime(until)}. All of a job's usage counts when the job ends. `,
           "Capacity is the slots of all nodes, in service or not.",
         ),
       ),

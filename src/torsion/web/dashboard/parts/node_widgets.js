@@ -36,7 +36,7 @@ export function nodeMap(nodes) {
       {},
       legendEntry("used", "in use"),
       legendEntry("free", "free"),
-      legendEntry("offline", "drained, or has failed jobs"),
+      legendEntry("offline", "drained or faulty"),
       legendEntry("down", "down"),
     ),
     h(showsNames ? ".nodes" : ".dots", {}, links),

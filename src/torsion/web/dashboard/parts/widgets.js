@@ -2,6 +2,7 @@
 
 import { h } from "../dom.js";
 import { formatCount, formatPercent } from "../format.js";
+import { listOf } from "./links.js";
 
 const MAX_FINDINGS = 8;
 
@@ -109,22 +110,28 @@ export function tile(name, figure, detail, href) {
   return h(href ? "a.card.tile" : ".card.tile", { key: name, href }, contents);
 }
 
-// Builds a list of the findings of `torsion doctor`. `showSubject` builds what each is about.
+// Builds a list of the findings of `torsion doctor`, with one item for all that have one cause.
+// `showSubject` builds what a finding is about.
 export function findingList(findings, showSubject) {
-  const items = findings
-    .slice(0, MAX_FINDINGS)
-    .map((finding) =>
+  const groups = [...Map.groupBy(findings, (finding) => finding.cause).values()];
+  const items = groups.slice(0, MAX_FINDINGS).map((group) => {
+    const [{ serious, subject, cause, remedy }] = group;
+    return h(
+      serious ? "li.serious" : "li.minor",
+      { key: subject },
+      h("div", {}, h("strong", {}, listOf(group, showSubject, 5)), ": ", withInlineCode(cause)),
       h(
-        finding.serious ? "li.serious" : "li.minor",
-        { key: finding.subject },
-        h("div", {}, h("strong", {}, showSubject(finding)), ": ", withInlineCode(finding.cause)),
-        h(".faint", {}, "To do: ", withInlineCode(finding.remedy)),
+        ".faint",
+        {},
+        group.length > 1 ? `To do, as for ${subject}: ` : "To do: ",
+        withInlineCode(remedy),
       ),
     );
+  });
   if (!findings.some((finding) => finding.serious)) {
     items.unshift(h("li.healthy", {}, "No problems."));
   }
-  const omitted = findings.length - MAX_FINDINGS;
+  const omitted = groups.slice(MAX_FINDINGS).flat().length;
   if (omitted > 0) {
     const text = `And ${formatCount(omitted)} more; see \`torsion doctor\`.`;
     items.push(h("li.minor", {}, withInlineCode(text)));

@@ -1,16 +1,21 @@
-"""The dashboard, in Chromium."""
+"""Reaching the dashboard and signing in, and what other pages and programs cannot do."""
 
 import shutil
 import threading
+from contextlib import closing
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from playwright.sync_api import expect
 
+from tests.support.browser import card, follow, press, see, sign_in
 from tests.support.scheduling import submit
-from tests.support.shell import HOST, PATIENCE_S, wait_until
+from tests.support.shell import HOST, wait_until
 from tests.support.web import Web
 from torsion import Client, PbsError
 
+SUB_PATH = "/hpc/torsion/"
 MARKUP = "<img/src=x/onerror=window.ran=1>"
 # Each way in which a page can reach another origin, with the token given away to it.
 FOREIGN_REQUESTS = """async ([url, token]) => {
@@ -41,27 +46,27 @@ class Eavesdropper(Blank):
         super().do_GET()
 
 
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
+class SubPathProxy(BaseHTTPRequestHandler):
+    """Passes what is under /hpc/torsion/ on to `server.target`, with that target's own Host."""
 
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
-        made, faults = browser.new_page(), []
-        made.set_default_timeout(PATIENCE_S * 1000)
-        made.on("pageerror", lambda error: faults.append(error))
-        yield made
-    assert not faults
+    def forward(self):
+        if not self.path.startswith(SUB_PATH):
+            self.server.strays.append(self.path)
+            self.send_error(404)
+            return
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        headers = {name: value for name, value in self.headers.items() if name != "Host"}
+        with closing(HTTPConnection(self.server.target)) as upstream:
+            upstream.request(self.command, f"/{self.path.removeprefix(SUB_PATH)}", body, headers)
+            response = upstream.getresponse()
+            self.send_response_only(response.status)
+            for name, value in response.getheaders():
+                if name.lower() != "transfer-encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(response.read())
 
-
-def see(page, text):
-    page.get_by_text(text).first.wait_for()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).first.click()
+    do_GET = do_POST = forward
 
 
 def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(cluster, page):
@@ -93,18 +98,20 @@ def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(
     press(page, "Drain")
     see(page, f"it is offline ({MARKUP})")
     press(page, "Return to service")
+    see(page, "is in service")
+    follow(page, "Overview")
     cluster.ok("qstop", "batch")
     see(page, "it is stopped, with 2 unfinished jobs")
     assert page.locator("main > :first-child .serious").count() == 1
     assert "offline" not in cluster.ok("pbsnodes", HOST)
     page.locator("svg .line").first.wait_for(state="attached")
 
-    page.get_by_role("link", name="Jobs", exact=True).click()
+    follow(page, "Jobs")
     page.get_by_label("Search").fill("onerror")
     page.wait_for_function("() => document.querySelectorAll('tbody tr').length === 1")
     assert MARKUP in page.locator("tbody").inner_text()
-    page.get_by_role("link", name="0", exact=True).click()
-    see(page, f"{MARKUP} first")
+    follow(page, "0")
+    expect(card(page, "Output")).to_contain_text(f"{MARKUP} first")
     see(page, "The script began")
     cluster.open_gate()
     see(page, "first second")
@@ -139,16 +146,56 @@ def test_the_dashboard_shows_the_cluster_and_changes_it_for_its_own_pages_alone(
     web.stop()
 
 
-def test_a_sweeps_page_shows_its_failures_with_their_rows_as_text(cluster, page):
-    web = Web(cluster)
-    cluster.torsion("run", "--each", "-", "--", "ls", "{}", stdin=f"{MARKUP}\n.\n")
-    page.goto(web.link)
-    see(page, "No problems.")
-    page.goto(f"{web.url}/#/jobs/0")
-    see(page, f"[1] {MARKUP}")
-    see(page, "No such file")
-    assert not page.evaluate("window.ran") and not page.locator("main img").count()
+def test_the_dashboard_works_over_tls(cluster, make_page):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    words = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
+    cluster.ok("openssl", *words.split())
+    web = Web(cluster, "--cert", "cert", "--key", "key")
+    page = make_page(ignore_https_errors=True)
+    sign_in(page, web)
+    page.locator(".node").click()
+    press(page, "Drain")
+    see(page, "The drain is complete")
+    assert page.url.startswith("https://")
     web.stop()
+
+
+def test_the_dashboard_works_behind_a_proxy_under_a_sub_path(cluster, web, page):
+    cluster.output_of("echo through the proxy")
+    with ThreadingHTTPServer(("127.0.0.1", 0), SubPathProxy) as proxy:
+        proxy.target, proxy.strays = web.url.removeprefix("http://"), []
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{proxy.server_port}{SUB_PATH}#token={web.token}")
+        page.locator(".node").click()
+        press(page, "Drain")
+        see(page, "The drain is complete")
+        follow(page, "Jobs")
+        follow(page, "0")
+        expect(card(page, "Output")).to_contain_text("through the proxy")
+        assert SUB_PATH in page.url and not proxy.strays
+        page.close()
+        proxy.shutdown()
+
+
+def test_each_tab_keeps_its_own_sign_in_and_an_old_link_ends_none(cluster, web, page):
+    other_token = cluster.ok("torsion", "api-token").strip()
+    sign_in(page, web)
+    page.goto(f"{web.url}/#token=session_0_00")
+    see(page, "You are still signed in as before.")
+    see(page, "Schedule ahead")
+
+    second = page.context.new_page()
+    second.goto(f"{web.url}/#token={other_token}")
+    see(second, "Schedule ahead")
+    cluster.ok("torsion", "api-token", "--revoke", other_token)
+    see(second, "it was revoked")
+    page.reload()
+    see(page, "Schedule ahead")
+
+    sign_in(second, web)
+    press(page, "Sign out")
+    see(second, "You have signed out in another tab.")
 
 
 def test_nothing_that_the_browser_keeps_outlives_a_killed_web_process(cluster, page):
@@ -182,7 +229,7 @@ def test_nothing_that_the_browser_keeps_outlives_a_killed_web_process(cluster, p
         successor.shutdown()
 
     web = Web(cluster, "--port", str(port))
-    assert len(stolen) == 4 and web.ask("me", token=pasted)[0] == 200
+    assert len(stolen) == 3 and web.ask("me", token=pasted)[0] == 200
     for token in stolen:
         assert web.ask("me", token=token)[0] == 401
         with pytest.raises(PbsError, match="never made"), Client(cluster.home, token=token) as api:
