@@ -34,6 +34,7 @@ export const formatPercent = (share) => `${Math.round(100 * share)}%`;
 export const shortJobId = (id) => id.split(".")[0];
 export const formatDecimal = (number) =>
   number.toLocaleString([], { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+export const formatHours = (hours) => (hours < 1000 ? formatDecimal(hours) : formatCount(hours));
 export const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 
@@ -45,7 +46,7 @@ export function formatRow(row) {
 
 // Formats a duration in its largest unit and the next smaller one, such as "2 h 5 min".
 export function formatDuration(seconds) {
-  const wholeSeconds = Math.max(0, Math.round(seconds));
+  const wholeSeconds = Math.max(0, Math.floor(seconds));
   const index = TIME_UNITS.findIndex((unit) => wholeSeconds >= unit.seconds);
   if (index < 0) return "0 s";
   const [unit, smallerUnit] = TIME_UNITS.slice(index);

@@ -108,7 +108,7 @@ function requestFacts({ job, resources, indices }) {
     ["Nodes", listOf(job.nodes, nodeLink)],
     ["Starts", job.starts > 1 && job.starts],
     ["Retries", job.retries],
-    ["Exit status", job.exit_status?.toString()],
+    ["Exit status", !job.elements && job.exit_status?.toString()],
   ];
 }
 

@@ -6,7 +6,7 @@ import {
   TIME_ZONE,
   capitalised,
   formatCount,
-  formatDecimal,
+  formatHours,
   formatDuration,
   formatPercent,
   formatDateAndTime,
@@ -75,7 +75,7 @@ export function usagePage(app) {
     const rows = byMonth.rows.toReversed();
     const columns = [
       ["Month", (row) => formatMonth(row.month), "plain"],
-      ["Capacity, core-hours", (row) => orDash(row.capacity_core_hours, formatDecimal), "number"],
+      ["Capacity, core-hours", (row) => orDash(row.capacity_core_hours, formatHours), "number"],
       ...figureColumns(rows),
     ];
     return card(
@@ -123,15 +123,15 @@ function formatMonth(month) {
 function totalTiles(total) {
   const capacity = total.capacity_core_hours;
   return [
-    tile("Core-hours", formatDecimal(total.core_hours), "slots × walltime"),
+    tile("Core-hours", formatHours(total.core_hours), "slots × walltime"),
     tile(
       "Utilisation",
       orDash(total.utilisation, formatShare),
-      capacity === null ? "the capacity is not known" : `of ${formatDecimal(capacity)} core-hours`,
+      capacity === null ? "the capacity is not known" : `of ${formatHours(capacity)} core-hours`,
     ),
     tile("CPU efficiency", orDash(total.cpu_efficiency, formatPercent), "CPU time ÷ core-hours"),
     tile("Memory efficiency", orDash(total.memory_efficiency, formatPercent), "peak ÷ request"),
-    total.gpu_hours > 0 && tile("GPU-hours", formatDecimal(total.gpu_hours), "GPUs × walltime"),
+    total.gpu_hours > 0 && tile("GPU-hours", formatHours(total.gpu_hours), "GPUs × walltime"),
   ];
 }
 
@@ -142,8 +142,8 @@ function figureColumns(rows) {
     "number",
   ];
   const columns = [
-    figure("Core-hours", "core_hours", formatDecimal),
-    rows.some((row) => row.gpu_hours) && figure("GPU-hours", "gpu_hours", formatDecimal),
+    figure("Core-hours", "core_hours", formatHours),
+    rows.some((row) => row.gpu_hours) && figure("GPU-hours", "gpu_hours", formatHours),
     figure("Succeeded", "succeeded", formatCount),
     figure("Failed", "failed", formatCount),
     figure("Deleted", "deleted", formatCount),

@@ -65,7 +65,7 @@ export function arrayFailures(app, path) {
       ["Cause", (group) => group.cause, "plain.wraps"],
       ["Indices", (group) => group.indices, "wraps"],
       ["Nodes", nodesOf, "wraps"],
-      failedElements.length > 0 && ["Rows", rowsOf, "wraps"],
+      failedElements.length > 0 && ["Rows", rowsOf, "wraps.wide"],
       ["Examples of errors", (group) => group.examples.map(describeExample), "wraps.rest"],
     ];
     return table(
