@@ -85,7 +85,7 @@ class Job(Struct, frozen=True, kw_only=True):
     walltime_s: float  # The walltime that the job has used.
     cpu_s: float
     peak_memory_bytes: int
-    output_path: str  # As HOST:PATH.
+    output_path: str  # As HOST:PATH. If the streams are joined, both paths are the same.
     error_path: str
     # Where each file is kept until it has been delivered, as NODE:PATH.
     output_spool: str | None = None

@@ -1,5 +1,6 @@
 """Hosts move from one release to another, one at a time, under running jobs."""
 
+import json
 import shutil
 
 import pytest
@@ -128,6 +129,12 @@ def test_a_state_directory_that_an_earlier_release_stored_opens_whole(stored):
     stored_outputs["showconfig | grep -v default"].remove("# Torsion version 0.1.0")
     for command, lines in outputs.items():
         assert [line for line in stored_outputs[command] if line not in lines] == [], command
+
+    # The first report comes from the totals that the migration has made, and the second from jobs.
+    usage = ("torsion", "usage", "--since", "all", "--by", "user,queue", "--json")
+    reports = [json.loads(head.root.ok(*usage, *words)) for words in ((), ("--name", "*"))]
+    assert reports[0] == reports[1] and sum(row["jobs"] for row in reports[0]) >= 3
+    assert reports[0][0]["utilisation"] is None, "0.1.0 did not record the capacity"
 
     head.root.ok("releaseres", "upkeep")
     alice.ok("qrls", "2", "3", "5")

@@ -201,3 +201,10 @@ def test_history_with_reruns_filters_the_latest_results(make_site):
         assert short_ids(site.call("history", job_id="0[]", with_reruns=True, **filters)) == [
             "0[2]"
         ]
+
+
+@pytest.mark.parametrize(("join", "suffix"), [("oe", ".o0"), ("eo", ".e0")])
+def test_joined_streams_name_only_the_file_that_exists(site, join, suffix):
+    job = site.call("job", site.qsub("false", "-j", join))
+    assert job.output_path == job.error_path and job.error_path.endswith(suffix)
+    assert f"STDIN{suffix}." in site.torsion("why", "0")

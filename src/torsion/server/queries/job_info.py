@@ -36,6 +36,9 @@ def job_info(cluster: Cluster, view: JobView, spec: JobSpec, comment: str) -> ap
     allocated_bytes = sum(allocation.memory_bytes for allocation in allocations)
     walltime_limit_s = run.walltime_s if run else request.walltime_s
     output_path, error_path = output_paths(cluster, spec, view.element)
+    if spec.join != "n":
+        # Both streams are in one file, and the other file is never made.
+        output_path = error_path = output_path if spec.join[0] == "o" else error_path
     output_spool, error_spool = output_location.spool_places(cluster, run, spec)
     return api_types.Job(
         id=cluster.job_id(job, view.element),

@@ -131,8 +131,9 @@ function relatives(details) {
 
 // Names only the places in which there is output, or will be.
 function files({ job, joins_streams, collects_output }) {
-  if (job.elements && !collects_output) return [];
-  if (job.state === "complete" && !job.elements && !job.starts) return [];
+  // The paths of an array are only patterns, or directories that are made once there is output.
+  if (job.elements || collects_output) return [];
+  if (job.state === "complete" && !job.starts) return [];
   const isDelivered = job.state === "complete" && !job.output_spool;
   const verb = isDelivered ? "is in" : "goes to";
   return [

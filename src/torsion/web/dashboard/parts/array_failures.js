@@ -63,7 +63,7 @@ export function arrayFailures(app, path) {
         "plain",
       ],
       ["Cause", (group) => group.cause, "plain.wraps"],
-      ["Indices", (group) => group.indices, "wraps"],
+      ["Indices", (group) => group.indices.replaceAll(",", ", "), "wraps"],
       ["Nodes", nodesOf, "wraps"],
       failedElements.length > 0 && ["Rows", rowsOf, "wraps.wide"],
       ["Examples of errors", (group) => group.examples.map(describeExample), "wraps.rest"],

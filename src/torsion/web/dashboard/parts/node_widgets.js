@@ -8,6 +8,7 @@ import { badge, legendEntry, meter } from "./widgets.js";
 
 // In a cluster with more nodes than this, each node is a small square without its name.
 const MAX_NAMED_NODES = 96;
+const MAX_LARGE_DOTS = 1000;
 // A node with more slots than this shows one bar, and not a mark for each slot.
 const MAX_DRAWN_SLOTS = 64;
 
@@ -39,7 +40,7 @@ export function nodeMap(nodes) {
       legendEntry("offline", "drained or faulty"),
       legendEntry("down", "down"),
     ),
-    h(showsNames ? ".nodes" : ".dots", {}, links),
+    h(showsNames ? ".nodes" : ".dots", { "data-tiny": nodes.length > MAX_LARGE_DOTS }, links),
   ];
 }
 
