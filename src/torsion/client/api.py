@@ -11,16 +11,27 @@ from datetime import tzinfo
 from functools import partial
 from hashlib import sha256
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, cast, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast, get_args
 
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client import history_rows, job_names, resource_use, usage_report
+from torsion.client import history_rows, job_names, node_drains, resource_use, usage_report
+from torsion.client.api_arguments import (
+    Stream,
+    as_list,
+    as_queue,
+    checked,
+    checked_outcomes,
+    deadline,
+    letter_of,
+    parse_cursor,
+    state_letters,
+)
 from torsion.client.api_session import ApiSession, pages
 from torsion.client.array_failures import advice_about, group_failures
 from torsion.client.array_output import ArrayFiles, ArrayOutput, ElementOutput, with_prefixes
-from torsion.client.array_results import ArrayResults, FamilyResults, Letter
+from torsion.client.array_results import ArrayResults, FamilyResults
 from torsion.client.attach import CommandResult, run_in_job
 from torsion.client.job_output import OutputReader, unreachable_error
 from torsion.client.rerun import RerunFields, Rerunner, RerunRequest
@@ -36,9 +47,9 @@ from torsion.client.submit.command_request import CommandFields, CommandRequest,
 from torsion.client.submit.submit_message import filter_of_this_host
 from torsion.client.submit.user_context import ProgramContext, TokenContext, UserContext
 from torsion.model.clock import PERIOD_S
-from torsion.pbs import attribute_types, errors
+from torsion.pbs import errors
 from torsion.pbs.errors import PbsError
-from torsion.pbs.escaping import is_number, one_line
+from torsion.pbs.escaping import one_line
 from torsion.pbs.ids import number_in, split_range
 from torsion.protocol import api_types
 from torsion.protocol.addresses import token_name
@@ -49,12 +60,8 @@ if TYPE_CHECKING:
     from torsion.protocol import request_dicts
 
 Row = TypeVar("Row")
-Choice = TypeVar("Choice", bound=str)
-Stream = Literal["output", "error"]
-_LETTER_BY_STATE: dict[str, str] = {state: letter for letter, state in api_types.STATES.items()}
 # The server may take this long to say that a job has not ended yet.
 _MAX_SERVER_WAIT_S = 7.0
-_NODES_PER_REQUEST = 250
 
 
 class Client:
@@ -197,7 +204,7 @@ class Client:
     ) -> Iterator[Job]:
         """Yields the jobs that `qstat` lists, oldest first."""
         return self._list_jobs(
-            target=_as_queue(queue), users=[user] if user else [], states=_state_letters(states)
+            target=as_queue(queue), users=[user] if user else [], states=state_letters(states)
         )
 
     def elements(
@@ -215,8 +222,8 @@ class Client:
             target=self._one_id(array_id),
             elements=True,
             resume=(0, first),
-            states=_state_letters(states),
-            outcomes=_checked_outcomes(outcomes),
+            states=state_letters(states),
+            outcomes=checked_outcomes(outcomes),
             nodes=[node] if node else [],
             ended_after=float(since),
         )
@@ -255,8 +262,8 @@ class Client:
             "text": text,
             "user": user,
             "queue": queue,
-            "states": _state_letters(states),
-            "outcomes": _checked_outcomes(outcomes),
+            "states": state_letters(states),
+            "outcomes": checked_outcomes(outcomes),
             "node": node,
             "ended_after": float(since),
             "elements": elements,
@@ -305,10 +312,10 @@ class Client:
         list_all = partial(self._list_jobs, history=True, elements=True, ended_after=1.0)
         list_ended = partial(
             list_all,
-            users=_as_list(users),
-            groups=_as_list(groups),
-            accounts=_as_list(accounts),
-            nodes=_as_list(nodes),
+            users=as_list(users),
+            groups=as_list(groups),
+            accounts=as_list(accounts),
+            nodes=as_list(nodes),
             name=name,
             ended_after=max(1.0, since),
             ended_before=float(until),
@@ -326,7 +333,7 @@ class Client:
                 [list_matches(target=member, resume=resume) for member, resume in places],
             )
         else:
-            target = self.resolve(job_id) if job_id else _as_queue(queue)
+            target = self.resolve(job_id) if job_id else as_queue(queue)
             jobs = list_matches(target=target, resume=first, fold=fold)
         jobs = (job for job in jobs if queue.partition("@")[0] in ("", job.queue))
         return history_rows.join_folded_rows(jobs) if fold else jobs
@@ -350,10 +357,10 @@ class Client:
         It is far quicker if both times are whole quarters of an hour, and neither `name` nor
         `nodes` is given. Months are those of `time_zone`, or else of the local zone.
         """
-        keys = _checked(by, get_args(UsageKey))
-        user_names = [user.partition("@")[0] for user in _as_list(users)]
+        keys = checked(by, get_args(UsageKey))
+        user_names = [user.partition("@")[0] for user in as_list(users)]
         queues = [queue.partition("@")[0]] if queue else []
-        wanted = (user_names, _as_list(groups), _as_list(accounts), queues)
+        wanted = (user_names, as_list(groups), as_list(accounts), queues)
         if queue:
             # This refuses a queue that does not exist.
             self._ask(
@@ -381,7 +388,7 @@ class Client:
 
     def wait(self, job_id: str, timeout_s: float | None = None) -> Job:
         """Returns the job when it is complete, however it ended. Raises TimeoutError."""
-        give_up_at = _deadline(timeout_s)
+        give_up_at = deadline(timeout_s)
         job_id = self._one_id(job_id)
         while give_up_at - time.monotonic() > _MAX_SERVER_WAIT_S:
             if self._ask({"type": "wait", "job": job_id})["complete"]:
@@ -394,7 +401,7 @@ class Client:
 
     def wait_all(self, job_ids: Iterable[str], timeout_s: float | None = None) -> list[Job]:
         """Like `wait`, for several jobs. The timeout is for all of them together."""
-        give_up_at = _deadline(timeout_s)
+        give_up_at = deadline(timeout_s)
         job_ids = [job_ids] if isinstance(job_ids, str) else job_ids
         return [self.wait(job_id, give_up_at - time.monotonic()) for job_id in job_ids]
 
@@ -455,8 +462,8 @@ class Client:
     ) -> Iterator[bytes]:
         """Yields your job's output from whichever host has it. `follow` goes on until it ends.
 
-        An array's output is that of its elements, in order. `failed` leaves out what has not
-        failed, and `prefix` starts each line with its element's index. `with_reruns` is as for
+        An array's output is that of its elements, in order. `failed` leaves out what has
+        succeeded, and `prefix` starts each line with its element's index. `with_reruns` is as for
         `history`.
         """
         job_id = self.resolve(job_id)
@@ -547,22 +554,15 @@ class Client:
     def drain(self, node: str | Iterable[str], note: str = "") -> None:
         """Takes nodes offline, as `pbsnodes -o` does: their jobs go on, but no others start there.
 
-        The note says why. Without one, a node that is offline already keeps its note. Only
-        operators may drain nodes.
+        The note says why. Only operators may drain nodes.
         """
-        try:
-            attribute_types.line(note)
-        except ValueError as error:
-            raise errors.UsageError("the note cannot be kept", str(error)) from None
-        nodes = self._nodes_named(_as_list(node))
-        kept = [each.name for each in nodes if each.state == "offline" and not note]
-        self._set_state(nodes, "offline", note, keep_notes_of=set(kept))
+        for request in node_drains.drain_requests(self._nodes_named(as_list(node)), note):
+            self._change(request)
 
     def undrain(self, node: str | Iterable[str]) -> None:
         """Returns nodes to service, and removes the notes that said why they were offline."""
-        nodes = self._nodes_named(_as_list(node))
-        kept = [each.name for each in nodes if each.state != "offline"]
-        self._set_state(nodes, "free", "", keep_notes_of=set(kept))
+        for request in node_drains.undrain_requests(self._nodes_named(as_list(node))):
+            self._change(request)
 
     def findings(self) -> list[api_types.Finding]:
         """Returns what `torsion doctor` learns from the server, with serious findings first."""
@@ -661,7 +661,7 @@ class Client:
         return groups + details.cancelled
 
     def _files(self, results: ArrayResults, stream: Stream) -> ArrayFiles:
-        return ArrayFiles(results, self._state_dir.client_socket, self._token, _letter_of(stream))
+        return ArrayFiles(results, self._state_dir.client_socket, self._token, letter_of(stream))
 
     def _fetch_info(
         self, topic: "request_dicts.ClusterTopic", row: type[Row], resume: int = 0
@@ -699,25 +699,6 @@ class Client:
                 raise errors.refusal(errors.UNKNOWN_NODE, one_line(name[:200]))
         return [by_name[name] for name in names]
 
-    def _set_state(
-        self, nodes: list[api_types.Node], state: str, note: str, keep_notes_of: set[str]
-    ) -> None:
-        set_state = ("state", "=", state)
-        others = [node.name for node in nodes if node.name not in keep_notes_of]
-        changes = ((others, [set_state, ("note", "=", note)]), (sorted(keep_notes_of), [set_state]))
-        for names, assignments in changes:
-            # The server makes each request's changes in one go, so a request must stay small.
-            for start in range(0, len(names), _NODES_PER_REQUEST):
-                self._change(
-                    {
-                        "type": "manage",
-                        "verb": "set",
-                        "kind": "node",
-                        "names": names[start : start + _NODES_PER_REQUEST],
-                        "assignments": assignments,
-                    }
-                )
-
     def _job_with_output(self, job_id: str) -> Job:
         if (job := self.job(job_id)).elements:
             cause = f"name one of its elements, such as {next(self.elements(job.id), job).id}"
@@ -725,54 +706,4 @@ class Client:
         return job
 
     def _reader(self, stream: Stream) -> OutputReader:
-        return OutputReader(self._state_dir, self._token, _letter_of(stream))
-
-
-def _letter_of(stream: Stream) -> Letter:
-    if stream not in ("output", "error"):
-        raise errors.UsageError(f"{stream!r} is not 'output' or 'error'")
-    return "o" if stream == "output" else "e"
-
-
-def _as_list(names: Iterable[str]) -> list[str]:
-    """A string is one name, and not a sequence of letters."""
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _checked(given: Iterable[Choice], choices: Sequence[str]) -> list[Choice]:
-    """Returns the values without repeats, and refuses any that is not one of the choices."""
-    values = list(dict.fromkeys(_as_list(given)))
-    for value in values:
-        if value not in choices:
-            raise errors.UsageError(f"{value!r} is not one of {', '.join(choices)}")
-    return cast(list[Choice], values)
-
-
-def _checked_outcomes(outcomes: Iterable[Outcome]) -> list[Outcome]:
-    return _checked(outcomes, get_args(Outcome))
-
-
-def parse_cursor(cursor: str) -> tuple[int, int]:
-    """Returns the job number and the index in the cursor of a page of jobs."""
-    number, _, index = str(cursor).partition("-")
-    if not (is_number(number) and is_number(index)):
-        raise errors.UsageError(f"{str(cursor)[:80]!r} is not the cursor of a page")
-    return int(number), int(index)
-
-
-def _deadline(timeout_s: float | None) -> float:
-    return time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-
-
-def _as_queue(name: str) -> str:
-    """Returns the name if it can be a queue's, since a listing would take a number for a job."""
-    if name[:1].isdigit():
-        raise errors.refusal(errors.UNKNOWN_QUEUE, detail=f"destination {one_line(name[:200])}")
-    return name
-
-
-def _state_letters(states: Iterable[State]) -> str:
-    try:
-        return "".join([_LETTER_BY_STATE[state] for state in _as_list(states)])
-    except KeyError as error:
-        raise errors.UsageError(f"{error} is not one of {', '.join(_LETTER_BY_STATE)}") from None
+        return OutputReader(self._state_dir, self._token, letter_of(stream))

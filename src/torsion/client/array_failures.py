@@ -29,6 +29,7 @@ _TAIL_LINES = 5
 _MAX_LINE_CHARACTERS = 300
 # What is likely to differ between two errors of one kind: quoted text, numbers and paths.
 _VARYING = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/]\S*""")
+_CONTROL_SEQUENCE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")  # Such as a colour.
 
 _CAUSES = {
     exit_status.SETUP_FAILED: "could not be set up",
@@ -138,7 +139,9 @@ def _examples(
 
 def _last_lines(tail: bytes, size_bytes: int) -> list[str]:
     """Returns the last lines that are not blank, in a form that cannot control a terminal."""
-    lines = [line.rstrip() for line in tail.splitlines() if line.strip()]
+    lines = [
+        line.rstrip() for line in _CONTROL_SEQUENCE.sub(b"", tail).splitlines() if line.strip()
+    ]
     if size_bytes > len(tail) and len(lines) > 1:
         del lines[0]  # Its beginning is missing.
     return [one_line(line.expandtabs(4))[-_MAX_LINE_CHARACTERS:] for line in lines[-_TAIL_LINES:]]

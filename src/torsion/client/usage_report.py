@@ -12,14 +12,14 @@ from torsion.model.clock import PERIOD_S
 from torsion.model.totals import Credentials, Totals
 from torsion.protocol.api_types import Job, UsageKey, UsageReport, UsageRow
 
-# The end of a period that has none.
+# The end of a span of time that has none.
 FOR_EVER = PERIOD_S * 2**24
 Sums = Iterable[tuple[Credentials, Totals]]
-# Given the start and the end of a period, this returns the sums over what ended in it.
+# Given two times, this returns the sums over what ended between them.
 ReadSums = Callable[[float, float], Sums]
 
 
-class _Period(NamedTuple):
+class _Span(NamedTuple):
     month: str | None
     since: float
     until: float
@@ -35,26 +35,24 @@ def make_report(
 ) -> UsageReport:
     """Returns rows in order of month, and within a month with the most core-hours first."""
     whole = ask({"type": "capacity", "since": since, "until": until})
-    periods = [_Period(None, since, until)]
+    spans = [_Span(None, since, until)]
     if "month" in by:
-        periods = list(_months(since, until, whole["since"], whole["until"], zone))
+        spans = list(_months(since, until, whole["since"], whole["until"], zone))
     keys = [key for key in by if key != "month"]
     rows = []
     total = Totals()
-    for period in periods:
-        capacity_s = ask({"type": "capacity", "since": period.since, "until": period.until})[
-            "slot_s"
-        ]
+    for span in spans:
+        capacity_s = ask({"type": "capacity", "since": span.since, "until": span.until})["slot_s"]
         by_names: dict[tuple[str, ...], Totals] = defaultdict(Totals)
         if not keys:
             by_names[()] = Totals()  # A month without jobs still gets its row.
-        for credentials, totals in read_sums(period.since, period.until):
+        for credentials, totals in read_sums(span.since, span.until):
             names = tuple(getattr(credentials, key) for key in keys)
             by_names[names] = by_names[names].plus(totals)
             total = total.plus(totals)
         for names in sorted(by_names, key=lambda names: (-by_names[names].slot_s, names)):
             labels = dict(zip(keys, names, strict=True))
-            rows.append(_row(by_names[names], capacity_s, month=period.month, **labels))
+            rows.append(_row(by_names[names], capacity_s, month=span.month, **labels))
     return UsageReport(whole["since"], whole["until"], rows, _row(total, whole["slot_s"]))
 
 
@@ -99,13 +97,13 @@ def sums_of_jobs(jobs: Iterable[Job]) -> Sums:
 
 def _months(
     since: float, until: float, first_at: float, last_at: float, zone: tzinfo | None
-) -> Iterator[_Period]:
+) -> Iterator[_Span]:
     """Yields the months from `first_at` to `last_at`, cut off at `since` and `until`."""
     first_day = datetime.fromtimestamp(first_at, zone)
     start = datetime(first_day.year, first_day.month, 1, tzinfo=zone)
     while start.timestamp() < last_at:
         end = (start + timedelta(days=31)).replace(day=1)
-        yield _Period(f"{start:%Y-%m}", max(since, start.timestamp()), min(until, end.timestamp()))
+        yield _Span(f"{start:%Y-%m}", max(since, start.timestamp()), min(until, end.timestamp()))
         start = end
 
 

@@ -158,6 +158,10 @@ class JobArray(Struct, array_like=True):
             found |= cancellation.positions & positions
         return found
 
+    def failed_by_themselves(self) -> Ranges:
+        """Returns the elements that have failed without having been deleted."""
+        return self.failed - self.killed
+
     def deleted(self) -> Ranges:
         """Returns the elements that were deleted while they ran, or cancelled while they waited."""
         found = self.killed

@@ -302,7 +302,15 @@ class NodeJob(Struct, frozen=True, kw_only=True):
     gpu_numbers: list[int]
     memory_bytes: int  # 0 if it asked for none.
     started_at: float
-    ends_by: float | None  # None if it has no walltime, or is suspended.
+    ends_by: float | None  # None if it has no walltime or is suspended, or the node is silent.
+
+
+class RetriedAttempt(Struct, frozen=True):
+    """A run that failed on a node. Its job was then retried, and so may yet succeed."""
+
+    id: str
+    at: float
+    exit_status: int
 
 
 class NodeDetails(Struct, frozen=True, kw_only=True):
@@ -316,6 +324,7 @@ class NodeDetails(Struct, frozen=True, kw_only=True):
     gpu_numbers: list[int]
     findings: list[Finding]
     incidents: list[Moment]  # The latest ones since the server started. Each source is a kind.
+    retried: list[RetriedAttempt]  # The latest ones since the server started.
 
 
 class JobCounts(Struct, frozen=True):

@@ -21,6 +21,7 @@ def label_totals(store: Store, changes: Changes) -> None:
     purged = [job.number for job in changes.jobs.values() if job.purged]
     for number in (*changes.reassigned, *purged):
         for period in store.totals_by_period(number):
+            # Adding nothing to a row still writes its labels.
             changes.add_totals(period, number, Totals())
     for period, number in list(changes.totals):
         # A run that was given up may still report its usage, after its job has left memory.

@@ -64,7 +64,7 @@ def test_bash_completes_flags_subcommands_jobs_queues_and_nodes(cluster):
     assert offers("torsion do") == ["down", "doctor"]
     assert offers("torsion up --a") == ["--at-boot"]
     assert offers("torsion policy reset ''") == ["default", "easy", "fcfs"]
-    assert offers("torsion usage --by ''") == ["user", "group", "account", "queue"]
+    assert offers("torsion usage --by ''") == ["user", "group", "account", "queue", "month"]
     assert offers("qdel ''") == offers("torsion why ''") == ["1[]", "2"]
     assert offers("qsub -q ''") == offers("qstop b") == ["batch"]
     assert offers("checknode ''") == [HOST]

@@ -87,8 +87,8 @@ def test_history_and_usage_filter_and_add_up(cluster):
     rows = list(csv.DictReader(cluster.ok("torsion", "history", "--csv").splitlines()))
     assert (rows[0]["name"], rows[1]["account"]) == ("'=HYPERLINK(1)", "'@x")
     heading, line, *_ = cluster.ok("torsion", "history").splitlines()
-    assert heading.split()[-4:] == ["CORE-H", "CPU", "MEMORY", "NODE"] and "=HYPERLINK(1)" in line
-    assert line.split()[-1] == rows[0]["nodes"] == node
+    assert heading.split()[-4:] == ["CPU", "MEMORY", "NODE", "OUTCOME"] and "=HYPERLINK(1)" in line
+    assert line.split()[-2] == rows[0]["nodes"] == node
 
     batch, long = report("usage", "--by", "queue")
     assert (batch["queue"], batch["jobs"], long["jobs"], long["failed"]) == ("batch", 1, 2, 1)

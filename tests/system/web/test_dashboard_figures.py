@@ -67,7 +67,9 @@ def test_figures_agree_with_qstat_usage_and_their_lists_across_a_restart(cluster
 
     # The address keeps the filter and the page.
     second_page = " ".join(f"5[{index}]" for index in range(58, 108))
+    expect(page.get_by_role("heading", name="Elements", exact=True)).to_be_in_viewport()
     press(page, "Next")
+    expect(page.get_by_role("link", name="5[58]", exact=True)).to_be_in_viewport()
     follow(page, "5[58]")
     see(page, "is queued")
     expect(page.get_by_role("link", name="5[]", exact=True)).to_be_visible()

@@ -76,6 +76,20 @@ def test_a_job_shows_its_output_usage_script_and_dependencies(cluster, web, page
     assert page.evaluate("getSelection().toString()") == "sel"
 
 
+def test_a_job_that_fails_while_it_is_watched_shows_its_error(cluster, web, page):
+    failure = r"printf '\033[31mValueError\033[0m: bad' >&2; exit 1"
+    cluster.start_gated("-t", "1", before="echo starting", then=failure)
+    sign_in(page, web)
+    visit(page, "jobs/0[1]")
+    expect(card(page, "Output").locator("pre")).to_have_text("starting")
+    cluster.open_gate()
+    expect(card(page, "Output").locator("pre")).to_have_text("ValueError: bad")
+    follow(page, "0[]")
+    expect(card(page, "Failures").locator("code")).to_have_text("ValueError: bad")
+    cluster.ok("qdel", "-p", "0[]")
+    see(page, "This page cannot be shown")
+
+
 def test_warnings_are_shown_and_stale_data_is_marked(cluster, web, page):
     parent = cluster.qsub("true", "-h")
     cluster.qsub("true", "-W", f"depend=afterok:{parent}")

@@ -34,6 +34,10 @@ def test_a_node_shows_its_jobs_gpus_and_failures_and_can_be_drained(cluster, web
     page.get_by_label("Why").fill("fan")
     press(page, "Drain")
     see(page, "The drain will be complete by")
+    # The second half of a slow double click lands on "Return to service".
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    page.reload()
     see(page, "it is offline (fan)")
     press(page, "Return to service")
     press(page, "Drain")
@@ -51,6 +55,7 @@ def test_a_node_shows_its_jobs_gpus_and_failures_and_can_be_drained(cluster, web
 def test_many_nodes_are_searched_and_drained_together(cluster, web, page):
     names = [f"n{number:03}" for number in range(300)]
     cluster.qmgr(f"create node {','.join(names)} np = 8")
+    cluster.ok("pbsnodes", "-o", "-N", "bad memory", "n289")
     sign_in(page, web)
     expect(page.locator(".dot")).to_have_count(301)
     see(page, "2,400 more are out of service")
@@ -58,6 +63,7 @@ def test_many_nodes_are_searched_and_drained_together(cluster, web, page):
     page.get_by_label("Why").fill("meant for one node")
     visit(page, "nodes/n006")
     see(page, "its load is unknown")
+    expect(page.get_by_text("No problems.")).to_have_count(0)
     expect(page.get_by_label("Why")).to_have_value("")
 
     follow(page, "Nodes")
@@ -67,14 +73,16 @@ def test_many_nodes_are_searched_and_drained_together(cluster, web, page):
     page.get_by_label("Select all 281").check()
     page.get_by_label("Select n010").uncheck()
     page.get_by_label("Why").fill("rack 2")
-    press(page, "Drain 280 nodes")
+    press(page, "Drain 279 nodes")
     see(page, "Return 280 nodes to service")
     listed = cluster.ok("pbsnodes", "-l", "offline").splitlines()
     assert [line.split()[0] for line in listed] == [*names[11:290], "n299"]
+
+    assert "note = bad memory" in cluster.ok("pbsnodes", "n289")
 
     # Only the selected nodes that the search still shows are changed.
     page.get_by_label("Search").fill("n1")
     press(page, "Return 100 nodes to service")
     press(page, "Drained")
     page.get_by_label("Search").fill("rack")
-    see(page, "180 of 301 nodes match")
+    see(page, "Found 179 of 301 nodes")

@@ -153,6 +153,7 @@ def test_elements_are_found_by_node_outcome_name_and_id(make_site, limit):
     assert count_found(site, outcomes=["failed"], since=site.now - 1, limit=limit) == 15
     for text in ("fit-13", "FIT-13", "0[13]", f"0[13].{HOST}"):
         assert short_ids(search(site, text, limit=limit)) == ["0[13]"]
+    assert short_ids(search(site, "fit-")) == ["0[]"]
     assert search(site, "fit-151") == search(site, "fit-13", outcomes=["succeeded"]) == []
 
 

@@ -37,6 +37,8 @@ def test_a_note_lasts_only_as_long_as_its_drain(make_site):
         "n2": ("offline", ""),
         "n3": ("free", "rack 3"),
     }
+    site.call("drain", "n3", "new kernel")
+    assert notes(site)["n3"] == ("offline", "rack 3; drained: new kernel")
     site.call("undrain", ["n1", "n2", "n3"])
     assert notes(site) == {"n1": ("free", ""), "n2": ("free", ""), "n3": ("free", "rack 3")}
 
@@ -51,3 +53,21 @@ def test_a_refused_drain_changes_no_node(make_site):
         with pytest.raises(PbsError, match=message):
             shell.call("drain", names, note)
     assert set(notes(site).values()) == {("free", "")}
+
+
+def test_a_node_remembers_the_failed_attempts_of_jobs_that_were_retried(make_site):
+    site = make_site({"n1": 1})
+    job = site.qsub("work", "-l", "retries=1")
+    site.end(job, status=4)
+    site.end(job)
+    assert [(each.id, each.exit_status) for each in site.call("node", "n1").retried] == [(job, 4)]
+
+
+def test_no_end_is_promised_for_the_drain_of_a_silent_node(make_site):
+    site = make_site({"n1": 1})
+    site.qsub("work", "-l", "walltime=1:00:00")
+    site.call("drain", "n1")
+    del site.rig.node_runs["n1"]
+    site.wait(60)
+    details = site.call("node", "n1")
+    assert details.last_end is None and not details.node.answering

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from tests.support.bench import GB
 from tests.support.shell import HOST
+from torsion import PbsError
 from torsion.model.run import Usage
 from torsion.server.queries import list_totals
 
@@ -63,7 +64,7 @@ def test_months_are_those_of_the_time_zone(site):
         rows = report(site, ["month"], time_zone=ZoneInfo(zone))[-2:]
         assert [(row.month, row.jobs) for row in rows] == list(zip(months, job_counts, strict=True))
     assert rows[-1].capacity_core_hours == 4 * (23 + 5.75)
-    (row,) = json.loads(site.torsion("usage", "--by", "month,user", "--json"))
+    (row,) = json.loads(site.torsion("usage", "--by", "month", "--by", "user", "--json"))
     assert row["month"] in months and row["jobs"] == 1
 
 
@@ -80,5 +81,6 @@ def test_the_totals_follow_a_job_that_is_moved_or_purged(site):
 
 
 def test_a_wrong_key_or_queue_is_refused(site):
-    assert "'colour' is not one of month" in site.run("torsion", "usage", "--by", "colour").stderr
+    with pytest.raises(PbsError, match="'colour' is not one of month"):
+        site.call("usage", ["colour"])
     assert "Unknown queue" in site.run("torsion", "usage", "--queue", "nope").stderr

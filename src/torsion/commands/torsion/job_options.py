@@ -137,10 +137,9 @@ def add_history(parser: ArgumentParser) -> None:
 def add_usage(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--by",
-        type=argument_types.comma_separated,
-        default=["user"],
-        metavar="KEYS",
-        help="user, group, account, queue or month, or several such as month,user (default: user)",
+        choices=("user", "group", "account", "queue", "month"),
+        action="append",
+        help="what to group the jobs by; it may be given several times (default: user)",
     )
     _add_finished_job_filters(parser, default_since=None, since_help="30d")
     _add_output_formats(parser)

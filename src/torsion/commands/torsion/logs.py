@@ -3,7 +3,8 @@
 import sys
 from argparse import Namespace
 
-from torsion.client.api import Client, Stream
+from torsion.client.api import Client
+from torsion.client.api_arguments import Stream
 from torsion.client.task_client import write_out
 from torsion.commands.torsion.support.finished_jobs import say_if_partial
 from torsion.commands.torsion.support.messages import say

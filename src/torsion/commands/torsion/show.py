@@ -76,7 +76,7 @@ def _facts(details: JobDetails) -> Iterator[tuple[str, str]]:
 def _state(job: Job) -> str:
     if elements := job.elements:
         counts = {
-            "waiting": elements.waiting,
+            "yet to run": elements.waiting,
             "running": elements.running,
             "succeeded": elements.succeeded,
             "failed": elements.failed,

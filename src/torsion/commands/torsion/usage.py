@@ -28,7 +28,7 @@ def main(arguments: Namespace) -> int:
     if arguments.since is None:
         # From the start of a period, the answer comes from the stored totals, which is far quicker.
         arguments.since = period_of(time.time() - _DEFAULT_PERIOD_S)
-    by = arguments.by
+    by = list(dict.fromkeys(arguments.by or ["user"]))
     report = Client().usage(by, **finished_jobs.filters(arguments))
     keys = (*by, *USAGE_FIGURES)
     rows = [{key: getattr(row, key) for key in keys} for row in report.rows]

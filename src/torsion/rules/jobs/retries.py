@@ -23,6 +23,7 @@ from torsion.rules.checkpoint import images
 from torsion.rules.explain import resource_reason
 from torsion.rules.jobs import lifecycle, waiting_retries
 from torsion.rules.state import Cluster
+from torsion.rules.tables.hosts import RetriedRun
 from torsion.rules.tables.runs import LiveRun
 
 _MEGABYTE = 2**20
@@ -75,6 +76,9 @@ def prepare(cluster: Cluster, job: Job, live: LiveRun) -> str:
     )
     usage = run.usage = live.usage() or Usage()
     run.was_retried = True
+    if node := cluster.nodes.get(run.allocations[0].node):
+        job_id, user = cluster.job_id(job, run.element), job.request_group.user
+        node.note_retried(RetriedRun(job_id, user, cluster.now.wall, result.exit_status))
     # The cause of the failure may be in the saved state, so a retry starts from the beginning.
     images.drop(cluster, job, [run.element])
 

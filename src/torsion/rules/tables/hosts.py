@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torsion.rules.tables.runs import RunPart
 
 _MAX_INCIDENTS = 24
+_MAX_RETRIED_RUNS = 10
 _MAX_REFUSALS = 200
 
 
@@ -29,6 +30,15 @@ class Incident(Struct, frozen=True):
     kind: Literal["down", "up", "unhealthy", "healthy", "warning", "user"]
     text: str
     user: str = ""  # The user for whom the host could not act.
+
+
+class RetriedRun(Struct, frozen=True):
+    """A run that failed on a node, although its job has not failed, because it gets a retry."""
+
+    job_id: str
+    user: str
+    at: float
+    exit_status: int
 
 
 class HostRefusal(Struct, frozen=True):
@@ -66,7 +76,9 @@ class LiveNode(Struct, eq=False):
     # The node has refused a run for lack of memory, so better figures are ignored until then.
     short_of_memory_until: float = 0.0
     strays: tuple[RunId, ...] = ()  # The node's runs that a restored store knows nothing of.
-    incidents: tuple[Incident, ...] = ()  # The latest ones since this server started.
+    # The latest of each since this server started.
+    incidents: tuple[Incident, ...] = ()
+    retried: tuple[RetriedRun, ...] = ()
 
     # The back-off, during which the node gets no work because it could not start jobs.
     back_off_until: float | None = None
@@ -101,6 +113,9 @@ class LiveNode(Struct, eq=False):
         if incident.kind in ("warning", "user"):
             kept = tuple(earlier for earlier in kept if earlier.text != incident.text)
         self.incidents = (*kept, incident)[-_MAX_INCIDENTS:]
+
+    def note_retried(self, run: RetriedRun) -> None:
+        self.retried = (*self.retried, run)[-_MAX_RETRIED_RUNS:]
 
     @property
     def faults(self) -> dict[str, NodeFault]:

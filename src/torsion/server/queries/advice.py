@@ -169,6 +169,10 @@ def about_failed_elements(array_id: str) -> Iterator[str]:
     )
 
 
+def about_deleted_elements(array_id: str) -> str:
+    return f"To run the deleted elements after all, use `torsion rerun {quote(array_id)} --failed`."
+
+
 def about_aborted_dependants(job_id: str) -> str:
     return (
         "Other jobs were aborted because of this one. To submit them again as well, run"

@@ -3,7 +3,7 @@
 from torsion.model.run import RunPhase
 from torsion.pbs.escaping import one_line
 from torsion.protocol import api_types
-from torsion.protocol.api_types import Moment, NodeDetails, NodeJob
+from torsion.protocol.api_types import Moment, NodeDetails, NodeJob, RetriedAttempt
 from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.rules.explain import cluster_statistics, host_findings, resource_reason
@@ -54,6 +54,11 @@ def node_details(engine: Engine, caller: Caller, node: LiveNode) -> NodeDetails:
             Moment(incident.at, incident.kind, one_line(incident.text))
             for incident in node.incidents
         ],
+        retried=[
+            RetriedAttempt(attempt.job_id, attempt.at, attempt.exit_status)
+            for attempt in node.retried
+            if cluster.server.query_other_jobs or caller.operator or attempt.user == caller.user
+        ],
     )
 
 
@@ -91,8 +96,10 @@ def _last_end(cluster: Cluster, node: LiveNode) -> float | None:
 
 def _end_of(cluster: Cluster, part: RunPart) -> float | None:
     run, now = part.live.record, cluster.now.wall
+    if run.suspension or not part.node.answering:
+        return None
     if run.phase is not RunPhase.ACTIVE:
-        return now if part.node.answering else None
-    if run.suspension or not run.walltime_s:
+        return now
+    if not run.walltime_s:
         return None
     return now + run.walltime_s - run.used_s(now)

@@ -115,7 +115,7 @@ def _diagnose_array(
     cluster: Cluster, job: Job, array: JobArray, counts: api_types.Elements
 ) -> Diagnosis:
     counts_by_state = {
-        "waiting": counts.waiting,
+        "yet to run": counts.waiting,
         "running": counts.running,
         "succeeded": counts.succeeded,
         "failed": counts.failed,
@@ -124,8 +124,10 @@ def _diagnose_array(
     breakdown = ", ".join(f"{count} {state}" for state, count in counts_by_state.items() if count)
     array_advice: list[str] = []
     aborted = [each for each in array.cancellations if each.by_dependency]
-    if counts.unsuccessful > sum(len(each.positions) for each in aborted):
+    if counts.failed:
         array_advice += advice.about_failed_elements(cluster.job_id(job))
+    elif counts.deleted > sum(len(each.positions) for each in aborted):
+        array_advice.append(advice.about_deleted_elements(cluster.job_id(job)))
     if aborted:
         array_advice += advice.about_broken_dependency(aborted[0].comment)
     if (element := _element_worth_asking_about(array)) is not None:

@@ -93,7 +93,7 @@ class ElementListing:
         if "succeeded" in outcomes:
             possible = array.every - array.waiting - array.unsuccessful(array.every)
         if "failed" in outcomes:
-            possible |= array.failed - array.killed
+            possible |= array.failed_by_themselves()
         if "deleted" in outcomes:
             possible |= array.deleted()
         return possible & chosen

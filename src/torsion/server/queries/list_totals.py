@@ -2,7 +2,7 @@
 
 from msgspec import json
 
-from torsion.model.clock import PERIOD_S
+from torsion.model.clock import period_of
 from torsion.protocol.replies import Capacity, Lines
 from torsion.protocol.requests import GetCapacity, ListTotals
 from torsion.rules.events import Caller
@@ -33,10 +33,10 @@ def get_capacity(
     """Returns the capacity in the part of a period for which ended jobs are remembered."""
     known_since = history.known_since or now
     first_key = engine.store.first_totals_key(0)
-    first_end = first_key[0] if first_key else now
-    remembered_at = max(min(known_since, first_end), remembered_since(engine.cluster, now))
-    since, until = max(request.since, remembered_at), min(request.until, now)
     # A store from release 0.1.0 has jobs from before its capacity was first recorded.
-    is_known = since >= known_since or first_end >= known_since - 2 * PERIOD_S
-    slot_s = history.slot_seconds(since, until) if is_known and since < until else None
+    has_earlier_jobs = first_key is not None and first_key[0] < period_of(known_since)
+    began_at = first_key[0] if first_key and has_earlier_jobs else known_since
+    since = max(request.since, began_at, remembered_since(engine.cluster, now))
+    until = min(request.until, now)
+    slot_s = history.slot_seconds(since, until) if known_since <= since < until else None
     return Capacity(min(since, until), until, slot_s)

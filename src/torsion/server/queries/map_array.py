@@ -24,7 +24,7 @@ def map_array(
     """Returns the cells in order. All but the last have the same number of elements."""
     cluster = engine.cluster
     listed, _ = find_job(engine, caller, request.job, now)
-    # Only memory says which elements are running, and its record of the array must go with that.
+    # The running elements are known only in memory, so the array is taken from there too.
     job = cluster.jobs.get(listed.job.number) or listed.job
     array = job.array
     if array is None:
@@ -32,7 +32,7 @@ def map_array(
     runs = cluster.runs.of(job.number)
     running = array.positions_of(index for index in runs if not runs[index].record.outcome)
     every, waiting = array.every, array.waiting
-    failed, deleted = array.failed - array.killed, array.deleted()
+    failed, deleted = array.failed_by_themselves(), array.deleted()
 
     def count_in(positions: Ranges, first: int, last: int) -> int:
         return positions.count_below(last + 1) - positions.count_below(first)

@@ -1,4 +1,12 @@
-"""Answering `SearchJobs`: finding jobs among all that are remembered, newest first."""
+"""Answering `SearchJobs`: finding jobs among all that are remembered, newest first.
+
+The text may be part of a job's name, its user or account, its id, the name of one of its elements,
+or a node. In a search of elements, an array gives one of three things:
+
+- One row, if no filter tells its elements apart.
+- One row that counts the matching elements, if they are many and can be counted without their runs.
+- A row for each matching element.
+"""
 
 import re
 from collections.abc import Iterator
@@ -36,10 +44,10 @@ _PAGE_STEPS = 250  # Each job that is found is a step, and so is each read from 
 _MAX_SEPARATE_ELEMENTS = 10
 # For recent ends, the totals tell at which job number the search can stop.
 _MAX_PERIODS_READ = 200
-# The place of the job whose id is searched for. It is higher than any job number.
-_BEFORE_ALL = 2**53
+# The job whose id is searched for comes first. As the numbers go down, its place is above them all.
+_FIRST_PLACE = 2**53
 _JOB_ID = re.compile(r"(?P<number>[0-9]{1,18})(\[(?P<index>[0-9]{1,10})?\])?(\..*)?")
-_ELEMENT_NAME = re.compile(r"(?P<array>.+)-(?P<index>[0-9]{1,10})")
+_ELEMENT_NAME = re.compile(r"(?P<array>.+)-(?P<index>[0-9]{0,10})")
 
 
 class _Step(NamedTuple):
@@ -76,9 +84,10 @@ class _Search:
         self._request = request
         self._oldest_at = remembered_since(engine.cluster, now)
         self._reasons: job_view.ReasonCache = {}
-        self._named_id = _JOB_ID.fullmatch(request.text)
-        self._named_element = _ELEMENT_NAME.fullmatch(request.text) if request.elements else None
-        self._named_node = request.text if request.text in engine.cluster.nodes else ""
+        # The ways in which the text can be read.
+        self._as_id = _JOB_ID.fullmatch(request.text)
+        self._as_element_name = _ELEMENT_NAME.fullmatch(request.text) if request.elements else None
+        self._as_node = request.text if request.text in engine.cluster.nodes else ""
 
     def steps(self) -> Iterator[_Step]:
         request, store = self._request, self._engine.store
@@ -87,12 +96,12 @@ class _Search:
         newest = self._engine.cluster.server.next_job_number - 1
 
         # If the text is a job's id, that job comes first, whatever its name is.
-        named_number = int(self._named_id["number"]) if self._named_id else None
-        if named_number is not None and (request.resume is None or request.resume > newest):
+        id_number = int(self._as_id["number"]) if self._as_id else None
+        if id_number is not None and (request.resume is None or request.resume > newest):
             any_name = criteria._replace(name_part="")
-            for listed in store.search(any_name, named_number, named_number, 1):
-                for step in self._steps_of(listed, request.resume_index, is_named=True):
-                    yield step._replace(number=_BEFORE_ALL)
+            for listed in store.search(any_name, id_number, id_number, 1):
+                for step in self._steps_of(listed, request.resume_index, is_found_by_id=True):
+                    yield step._replace(number=_FIRST_PLACE)
 
         highest: int | None = newest if request.resume is None else min(newest, request.resume)
         floor = self._lowest_possible_number(newest)
@@ -104,9 +113,9 @@ class _Search:
                 lowest = candidates[-1].job.number
             for listed in candidates:
                 number = listed.job.number
-                if number != named_number:
+                if number != id_number:
                     from_index = request.resume_index if number == request.resume else 0
-                    yield from self._steps_of(listed, from_index, is_named=False)
+                    yield from self._steps_of(listed, from_index, is_found_by_id=False)
             highest = store.number_up_to(lowest - 1, listed=only_unfinished)
             if highest is not None:
                 yield _Step(highest, 0)
@@ -125,9 +134,9 @@ class _Search:
         request, caller = self._request, self._caller
         may_see_all = self._engine.cluster.server.query_other_jobs or caller.operator
         return SearchFilter(
-            name_part=self._named_element["array"] if self._named_element else request.text,
+            name_part=self._as_element_name["array"] if self._as_element_name else request.text,
             user_or_account=request.text,
-            possible_node=self._named_node,
+            possible_node=self._as_node,
             states=request.states,
             user=request.user or ("" if may_see_all else caller.user),
             queue=request.queue,
@@ -148,30 +157,38 @@ class _Search:
             lowest, since = min(lowest, number), period + PERIOD_S
         return 0
 
-    def _steps_of(self, listed: ListedJob, from_index: int, *, is_named: bool) -> Iterator[_Step]:
+    def _steps_of(
+        self, listed: ListedJob, from_index: int, *, is_found_by_id: bool
+    ) -> Iterator[_Step]:
         """Tests a candidate exactly, because the store's search may return too many."""
         request, job = self._request, listed.job
         if not (job.live or (job.modified_at > self._oldest_at and not job.purged)):
             return
-        has_text = is_named or self._has_text(listed)
-        index = self._index_in_text(listed, is_named=is_named, has_text=has_text)
+        has_text = is_found_by_id or self._has_text(listed)
+        index = self._index_in_text(listed, is_found_by_id=is_found_by_id, has_text=has_text)
         node = request.node
         if not has_text and index is None:
-            if not self._named_node or node not in ("", self._named_node):
+            if not self._as_node or node not in ("", self._as_node):
                 return
-            node = self._named_node
+            node = self._as_node
         job_filter = self._filter(node)
-        if not job_filter.matches_job(job):
-            return
+        if job_filter.matches_job(job):
+            yield from self._matching_steps(listed, job_filter, index, from_index)
 
-        array = job.array if request.elements else None
+    def _matching_steps(
+        self, listed: ListedJob, job_filter: JobFilter, index: int | None, from_index: int
+    ) -> Iterator[_Step]:
+        """Yields the job, or else its elements. `index` is the only element that may match."""
+        job = listed.job
+        array = job.array if self._request.elements else None
         if array is None or (index is None and job_filter.matches_all_views):
             view = job_view.view_job(*listed)
             if job_filter.matches_view(view):
                 matches = len(array.every) if array else 1
                 yield _Step(job.number, 0, view, matches)
             return
-        count = None if node or index is not None else self._count_matches(job, array)
+        is_countable = index is None and not job_filter.request.nodes
+        count = self._count_matches(job, array) if is_countable else None
         if count == 0:
             return
         if count and count > _MAX_SEPARATE_ELEMENTS and not from_index:
@@ -185,14 +202,18 @@ class _Search:
 
     def _has_text(self, listed: ListedJob) -> bool:
         text, group = self._request.text, listed.job.request_group
-        return text.lower() in listed.name.lower() or text in (group.user, group.account)
+        # The names of all of an array's elements begin like this.
+        name = f"{listed.name}-" if listed.job.array and self._request.elements else listed.name
+        return text.lower() in name.lower() or text in (group.user, group.account)
 
-    def _index_in_text(self, listed: ListedJob, *, is_named: bool, has_text: bool) -> int | None:
+    def _index_in_text(
+        self, listed: ListedJob, *, is_found_by_id: bool, has_text: bool
+    ) -> int | None:
         """Returns the index of the element whose id or name the text is."""
-        array, by_name = listed.job.array, self._named_element
+        array, by_name = listed.job.array, self._as_element_name
         digits = None
-        if is_named and self._named_id:
-            digits = self._named_id["index"]
+        if is_found_by_id and self._as_id:
+            digits = self._as_id["index"]
         elif by_name and not has_text and listed.name.lower().endswith(by_name["array"].lower()):
             digits = by_name["index"]
         if self._request.elements and array and digits and array.has(int(digits)):

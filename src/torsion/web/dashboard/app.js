@@ -10,7 +10,7 @@
 import { getJson } from "./api.js";
 import { h, render } from "./dom.js";
 import { TIME_ZONE, formatTime, now } from "./format.js";
-import { keepingPlace, resetPlace } from "./keep_place.js";
+import { forgetAim, keepingPlace, resetPlace } from "./keep_place.js";
 import { jobPage } from "./pages/job.js";
 import { jobsPage } from "./pages/jobs.js";
 import { nodePage } from "./pages/node.js";
@@ -23,6 +23,7 @@ import { Refresher } from "./refresher.js";
 import { beginSession, endSession, onSignOutElsewhere, sessionToken } from "./session.js";
 
 const TOKEN_LINK_PREFIX = "#token=";
+const TYPING_PAUSE_MS = 200;
 const SECTIONS = { "": "Overview", jobs: "Jobs", nodes: "Nodes", usage: "Usage" };
 
 const header = document.querySelector("header");
@@ -55,16 +56,17 @@ function open(address) {
 }
 
 // Changes the query in the address, and refreshes the page. An empty value removes its parameter,
-// and a list repeats it. Back returns to the old query, unless the change `isTyped`.
-function setQuery(changes, { isTyped = false } = {}) {
+// and a list repeats it. Back returns to the old query, except with `replace`, as for typing.
+function setQuery(changes, { replace = false } = {}) {
   for (const [name, value] of Object.entries(changes)) {
     app.query.delete(name);
     for (const item of [value].flat()) if (item) app.query.append(name, item);
   }
   const path = location.hash.split("?")[0] || "#/";
   const address = app.query.size ? `${path}?${app.query}` : path;
-  history[isTyped ? "replaceState" : "pushState"](null, "", address);
-  refresher.restart(isTyped ? 200 : 0);
+  history[replace ? "replaceState" : "pushState"](null, "", address);
+  forgetAim();
+  refresher.restart(replace ? TYPING_PAUSE_MS : 0);
 }
 
 // Runs something that the user asked for, such as holding a job. It may return a list of warnings.
@@ -97,6 +99,8 @@ async function loadPage(isCurrent) {
       signOut(error.message, { everywhere: false });
       return;
     }
+    // A job that was purged, or a node that was deleted, must not stay on show.
+    if (error.status === 404) loadedAt = null;
     loadError = error;
   }
   drawHeader();
@@ -108,7 +112,10 @@ function redraw() {
   if (loadedAt) {
     keepingPlace(() => render(main, page.view()));
   } else if (loadError) {
-    render(main, card("This page cannot be shown", null, withInlineCode(loadError.message)));
+    const hasBadQuery = loadError.status === 400 && app.query.size > 0;
+    const advice = h("a", { href: location.hash.split("?")[0] }, "Open it without the filters");
+    const cause = h("p", {}, withInlineCode(loadError.message));
+    render(main, card("This page cannot be shown", null, cause, hasBadQuery && advice));
   }
 }
 
@@ -146,6 +153,7 @@ function drawStatus() {
   render(
     alertBar,
     isWaiting && h("p.minor", {}, "Waiting for an answer from torsion web."),
+    isActing && h("p.minor", { key: "acting" }, "Waiting for your last action to finish."),
     isStale && h("p.serious", { key: "stale" }, h("span", {}, withInlineCode(staleText))),
     notice &&
       h(

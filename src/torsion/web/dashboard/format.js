@@ -14,7 +14,10 @@ const SIZE_UNITS = ["B", "kB", "MB", "GB", "TB"];
 // A smaller difference between the two clocks may be only the delay of a response.
 const MIN_CLOCK_ERROR_S = 10;
 
-export const TIME_ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
+// A browser that cannot tell its zone calls it "Etc/Unknown", and uses UTC.
+export const TIME_ZONE = Intl.DateTimeFormat()
+  .resolvedOptions()
+  .timeZone.replace("Etc/Unknown", "UTC");
 let clockErrorSeconds = 0;
 
 // Takes a response's Date header, so that `now` is right even if this computer's clock is not.
@@ -64,7 +67,7 @@ export function formatBytes(size) {
   const exactPower = Math.floor(Math.log2(size) / 10);
   const power = Math.max(0, Math.min(SIZE_UNITS.length - 1, exactPower));
   const amount = Number((size / 1024 ** power).toFixed(1));
-  return `${amount} ${SIZE_UNITS[power]}`;
+  return `${amount.toLocaleString()} ${SIZE_UNITS[power]}`;
 }
 
 export function formatDateAndTime(at) {

@@ -12,31 +12,53 @@ const main = document.querySelector("main");
 let pointerMovedAt = -Infinity;
 let rowsMovedAt = -Infinity;
 let extraTopPx = 0;
+let expectsChange = false; // The user has asked for other rows, so none needs to stay.
+let isNewPage = false;
+let lastClicked;
+
+// A page is drawn some time after its address changes, which is too late for the browser's own way.
+history.scrollRestoration = "manual";
 
 addEventListener("pointermove", (event) => {
   // A browser also sends this event, without movement, when the page has scrolled.
   if (event.movementX || event.movementY) pointerMovedAt = performance.now();
 });
 
-main.addEventListener("click", (event) => {
+document.addEventListener("click", checkClick, { capture: true });
+
+// Ignores a click that was meant for something else, and notes the place for the Back button.
+function checkClick(event) {
+  const target = event.target.closest("a, button, input");
   const isTooSoon = event.pointerType === "touch" && performance.now() - rowsMovedAt < REACTION_MS;
-  if (isTooSoon && event.target.closest(".row")) event.preventDefault();
-});
+  // The first half of a double click may put another button or link under the pointer.
+  const isStraySecondClick =
+    event.detail > 1 && target?.matches("a, button") && target !== lastClicked;
+  if (isStraySecondClick || (isTooSoon && target?.closest(".row"))) {
+    event.preventDefault();
+    event.stopPropagation();
+    return;
+  }
+  lastClicked = target;
+  history.replaceState({ scrollY }, "");
+}
 
 // Whether this node is a row that has the focus or the pointer.
 export function isInUse(node) {
-  if (!node.classList?.contains("row")) return false;
+  if (expectsChange || !node.classList?.contains("row")) return false;
   return node.matches(":focus-within") || node.contains(aimedAt());
 }
 
 // Calls `draw`, and then puts back the focus and whatever was under the pointer.
 export function keepingPlace(draw) {
   const focused = document.activeElement;
-  const target = aimedAt();
+  const target = expectsChange ? null : aimedAt();
   const targetTop = target?.getBoundingClientRect().top;
   const rowTops = new Map([...main.querySelectorAll(".row")].map((row) => [row, topOf(row)]));
   draw();
-  if ([...rowTops].some(([row, top]) => topOf(row) !== top)) rowsMovedAt = performance.now();
+  if (!expectsChange && [...rowTops].some(([row, top]) => topOf(row) !== top))
+    rowsMovedAt = performance.now();
+  if (isNewPage) scrollToStart();
+  expectsChange = isNewPage = false;
   // An element loses the focus if it is moved among its siblings.
   if (focused.isConnected && focused !== document.activeElement) {
     focused.focus({ preventScroll: true });
@@ -44,11 +66,22 @@ export function keepingPlace(draw) {
   if (target?.isConnected) scrollExactly(target.getBoundingClientRect().top - targetTop);
 }
 
-// Returns to the top, for a new page.
-export function resetPlace() {
+// Lets the next drawing move anything, because the user has asked for other contents.
+export function forgetAim() {
+  expectsChange = true;
   extraTopPx = 0;
   main.style.marginTop = document.body.style.minHeight = "";
-  scrollTo(0, 0);
+}
+
+export function resetPlace() {
+  forgetAim();
+  isNewPage = true;
+}
+
+// Goes to where the user was before, or to the element that the page has marked, or to the top.
+function scrollToStart() {
+  const marked = main.querySelector("[data-start-here]");
+  scrollTo(0, history.state?.scrollY ?? (marked ? topOf(marked) : 0));
 }
 
 function aimedAt() {

@@ -11,7 +11,8 @@ from litestar.params import QueryParameter
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from torsion.client import api, spreadsheet
+from torsion.client import spreadsheet
+from torsion.client.api_arguments import parse_cursor
 from torsion.pbs.ids import index_in, number_in
 from torsion.protocol.api_types import Job, UsageKey, UsageReport
 from torsion.web.routes.parameters import (
@@ -51,7 +52,7 @@ def list_history(
 
     `job` selects one job or array. The elements of a sweep come with their rows.
     """
-    number, index = api.parse_cursor(cursor or "0-0")
+    number, index = parse_cursor(cursor or "0-0")
     jobs = client.history(
         since=since,
         until=until,
@@ -71,7 +72,7 @@ def list_history(
     return HistoryPage(found[:limit], f"{number_in(next_id)}-{index_in(next_id) or 0}")
 
 
-Keys = Annotated[list[UsageKey] | None, QueryParameter(name="by")]
+Keys = Annotated[list[UsageKey] | None, QueryParameter()]
 TimeZone = Annotated[
     str, QueryParameter(max_length=64, description="The zone of the months, such as Asia/Tokyo")
 ]
@@ -80,25 +81,25 @@ TimeZone = Annotated[
 @get("/usage", **BLOCKING)
 def get_usage(
     client: Client,
-    keys: Keys = None,
+    by: Keys = None,
     since: Timestamp = 0,
     until: Timestamp = 0,
     time_zone: TimeZone = "",
 ) -> UsageReport:
     """Adds up the jobs and elements that have ended, as `torsion usage` does. `by` may repeat."""
-    return client.usage(keys or ["user"], since=since, until=until, time_zone=_zone(time_zone))
+    return client.usage(by or ["user"], since=since, until=until, time_zone=_zone(time_zone))
 
 
 @get("/usage.csv", media_type="text/csv", **BLOCKING)
 def export_usage(
     client: Client,
-    keys: Keys = None,
+    by: Keys = None,
     since: Timestamp = 0,
     until: Timestamp = 0,
     time_zone: TimeZone = "",
 ) -> str:
     """Returns the same rows as CSV, as `torsion usage --csv` prints them."""
-    keys = keys or ["user"]
+    keys = by or ["user"]
     report = client.usage(keys, since=since, until=until, time_zone=_zone(time_zone))
     text = StringIO()
     spreadsheet.write_csv(text, (*keys, *spreadsheet.USAGE_FIGURES), map(asdict, report.rows))

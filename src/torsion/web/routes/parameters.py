@@ -13,7 +13,7 @@ from litestar.params import (
     SkipValidation,
 )
 
-from torsion.client import api
+from torsion.client import api, api_arguments
 from torsion.protocol import api_types
 from torsion.web import auth, error_responses
 
@@ -21,7 +21,7 @@ _CURSOR_HELP = "The `next` of the previous page"
 
 Client = NamedDependency[SkipValidation[api.Client]]
 Flag = FromQuery[bool]
-Stream = FromQuery[api.Stream]
+Stream = FromQuery[api_arguments.Stream]
 Limit = Annotated[int, QueryParameter(ge=1, le=1000)]
 Cursor = Annotated[int | None, QueryParameter(ge=0, le=2**53, description=_CURSOR_HELP)]
 JobCursor = Annotated[
@@ -29,8 +29,9 @@ JobCursor = Annotated[
 ]
 ShortText = Annotated[str, QueryParameter(max_length=256)]
 Timestamp = Annotated[int, QueryParameter(ge=0, le=2**35, description="Seconds since the epoch")]
+# Litestar reserves the name `state` for a handler's parameter.
 States = Annotated[list[api_types.State] | None, QueryParameter(name="state")]
-Outcomes = Annotated[list[api_types.Outcome] | None, QueryParameter(name="outcome")]
+Outcomes = Annotated[list[api_types.Outcome] | None, QueryParameter()]
 JobId = Annotated[
     str, PathParameter(description="A job's id, such as 7, 7[] or 7[3], or its name, or `last`")
 ]

@@ -7,7 +7,8 @@ from contextlib import suppress
 from shlex import quote
 from threading import Thread
 
-from torsion.client.api import Client, Stream
+from torsion.client.api import Client
+from torsion.client.api_arguments import Stream
 from torsion.client.session import Unreachable
 from torsion.client.task_client import write_out
 from torsion.commands.torsion.support.messages import say

@@ -48,16 +48,19 @@ export function jobPage(app, encodedJobId) {
     if (job.state === "complete" || !(operator || job.user === user)) return null;
     const mayLift = { u: true, o: operator, s: manager };
     const holds = [...job.holds].filter((kind) => mayLift[kind]).join("");
-    const post = (action, query) =>
-      app.runAction(() => change("POST", `${path}/${action}`, { query }));
+    const hold = () => change("POST", `${path}/hold`);
+    const release = async () => {
+      const warnings = await change("POST", `${path}/release`, { query: { holds } });
+      return warnings.length || job.holds ? warnings : [`${job.id} had no hold to release`];
+    };
     const deleteJob = () => {
       if (confirm(`Delete job ${job.id}?`)) app.runAction(() => change("DELETE", path));
     };
     return h(
       ".tools",
       {},
-      h("button", { onclick: () => post("hold") }, "Hold"),
-      h("button", { onclick: () => post("release", { holds }) }, "Release"),
+      h("button", { onclick: () => app.runAction(hold) }, "Hold"),
+      h("button", { onclick: () => app.runAction(release) }, "Release"),
       h("button.danger", { onclick: deleteJob }, "Delete"),
     );
   }

@@ -50,11 +50,16 @@ export function nodePage(app, encodedName) {
         ` failed on this node since ${formatTime(failureFilters.since, "short")}.`,
       ),
       failures.items.length > 0 && jobTable(failures.items),
+      details.retried.length > 0 && [
+        remark("These attempts failed here since the server started, and their jobs were retried."),
+        h("div", {}, retriedTable(details.retried)),
+      ],
     );
   }
 
   function view() {
     const { node, jobs, findings, incidents } = details;
+    const isHealthy = !node.reason && !findings.some((finding) => finding.serious);
     return [
       card(
         [node.name, " ", nodeBadge(node)],
@@ -72,13 +77,13 @@ export function nodePage(app, encodedName) {
         card(
           "Health",
           null,
-          findingList(findings, (finding) => finding.subject),
+          findingList(findings, (finding) => finding.subject, isHealthy),
           incidents.length > 0 && incidentTable(incidents),
         ),
       ),
       card(
         "Jobs",
-        h("a", { href: jobsUrl({ node: node.name }) }, "All that have run here"),
+        h("a", { href: jobsUrl({ node: node.name }) }, "List past jobs too"),
         jobs.length ? runningTable(details) : remark("No job is on this node."),
       ),
       failureCard(),
@@ -130,7 +135,7 @@ function runningTable({ node, jobs }) {
     node.gpus > 0 && ["GPU numbers", (job) => job.gpu_numbers.join(", ")],
     ["Memory", (job) => job.memory_bytes > 0 && formatBytes(job.memory_bytes), "number"],
     ["Started", (job) => formatTime(job.started_at, "short")],
-    ["Ends", describeEnd, "rest"],
+    ["Ends", (job) => (node.answering ? describeEnd(job) : "unknown"), "rest"],
   ];
   return table(columns.filter(Boolean), jobs, (job) => job.id);
 }
@@ -138,6 +143,15 @@ function runningTable({ node, jobs }) {
 function describeEnd({ ends_by, state }) {
   if (ends_by === null) return state === "running" ? "has no walltime" : "unknown";
   return `by ${formatTime(ends_by, "short")}, in ${formatDuration(ends_by - now())}`;
+}
+
+function retriedTable(attempts) {
+  const columns = [
+    ["Job", (attempt) => jobLink(attempt.id), "plain"],
+    ["Ended", (attempt) => formatTime(attempt.at, "short")],
+    ["", (attempt) => `exit status ${attempt.exit_status}`, "plain.faint.rest"],
+  ];
+  return table(columns, attempts.toReversed(), (attempt) => `${attempt.id} ${attempt.at}`);
 }
 
 function incidentTable(incidents) {

@@ -86,7 +86,7 @@ export function nodesPage(app) {
       pageButtons(
         app,
         end < matching.length ? end : null,
-        `${formatCount(matching.length)} of ${counted(nodes.length, "node")} match`,
+        `Found ${formatCount(matching.length)} of ${counted(nodes.length, "node")}`,
       ),
     );
   }
@@ -131,7 +131,6 @@ function nodeRemark(node) {
   const isOffline = node.state === "offline";
   const remarks = [
     !isOffline && node.reason,
-    isOffline && !node.answering && "it does not answer",
     node.note,
     isOffline && node.jobs > 0 && `empty ${describeLastEnd(node.jobs, node.drained_by)}`,
     node.faults,

@@ -86,7 +86,7 @@ export function overviewPage(app) {
 
   function view() {
     return [
-      findingList(findings, findingSubject),
+      findingList(findings, findingSubject, problemCount() === 0),
       h(".tiles", { key: "tiles" }, resourceTiles(nodes), jobTiles()),
       card(
         "Nodes",
@@ -98,10 +98,13 @@ export function overviewPage(app) {
     ];
   }
 
+  function problemCount() {
+    return findings.filter((finding) => finding.serious).length;
+  }
+
   // The number of problems goes first, where it shows even in a narrow tab.
   function title() {
-    const problemCount = findings.filter((finding) => finding.serious).length;
-    return problemCount ? `(${problemCount}) Overview` : "Overview";
+    return problemCount() ? `(${problemCount()}) Overview` : "Overview";
   }
 
   return { load, view, title };

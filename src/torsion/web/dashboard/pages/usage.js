@@ -17,7 +17,8 @@ const GROUPINGS = ["user", "group", "account", "queue"];
 const MAX_ROWS = 500;
 
 const orDash = (value, format) => (value === null ? "–" : format(value));
-const formatShare = (share) => `${(100 * share).toFixed(1)}%`;
+const formatShare = (share) =>
+  share.toLocaleString([], { style: "percent", minimumFractionDigits: 1 });
 
 export function usagePage(app) {
   let byMonth, byName;
@@ -89,13 +90,16 @@ export function usagePage(app) {
     const months = new Set(["", ...byMonth.rows.map((row) => row.month), shown.month]);
     const choices = [...months].map((month) => [month, month ? formatMonth(month) : "All"]);
     const { since, until, total } = byName;
+    const limits = [since, until].map(formatDateAndTime);
     return [
       card(
         "Usage",
         buttonGroup(choices, shown.month, (month) => app.setQuery({ month })),
         remark(
-          `The jobs and elements that ended between ${formatDateAndTime(since)} and `,
-          `${formatDateAndTime(until)}. All of a job's usage counts when the job ends. `,
+          since < until
+            ? `The jobs and elements that ended between ${limits.join(" and ")}. `
+            : "The server remembers no job from this month. ",
+          "A job's last run and its retries count when the job ends. ",
           "Capacity is the slots of all nodes, in service or not.",
         ),
       ),

@@ -40,11 +40,20 @@ export function arrayElements(app, path) {
     return [
       mapCard(details.job, cells),
       failures.view(details),
-      card(
-        "Elements",
-        h(".tools", {}, stateButtons(app), filterField(app, "node", "Node")),
-        elementPage.items.length ? jobTable(elementPage.items) : remark("No element matches."),
-        pageButtons(app, elementPage.next, `${counted(elementPage.items.length, "element")} shown`),
+      // A link that has filters is meant to show this list.
+      h(
+        "div",
+        { key: "list", "data-start-here": app.query.size > 0 },
+        card(
+          "Elements",
+          h(".tools", {}, stateButtons(app), filterField(app, "node", "Node")),
+          elementPage.items.length ? jobTable(elementPage.items) : remark("No element matches."),
+          pageButtons(
+            app,
+            elementPage.next,
+            `${counted(elementPage.items.length, "element")} shown`,
+          ),
+        ),
       ),
     ];
   }

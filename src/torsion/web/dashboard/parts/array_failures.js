@@ -6,26 +6,32 @@ import { counted, formatCount, formatRow } from "../format.js";
 import { elementId, jobLink, jobUrl, listOf, nodeLink } from "./links.js";
 import { badge, card, remark, table } from "./widgets.js";
 
-const MAX_ROWS_FETCHED = 200;
+// The rows of the first few groups are looked for among some failures from each group's first on.
+const MAX_GROUPS_WITH_ROWS = 6;
+const MAX_ROWS_FETCHED = 50;
 const MAX_ROWS_OF_A_GROUP = 8;
 
 // `path` is the array's path in the REST API.
 export function arrayFailures(app, path) {
   let knownCount = 0;
-  let groups = [];
-  let failedElements = []; // The first of them, if the array is a sweep.
+  let groups = []; // For a sweep, some of them also get their first `elements`.
 
   // Grouping the failures reads their error output, so it is repeated only if there are new ones.
   async function load({ job, columns }) {
     const count = job.elements.failed + job.elements.deleted;
     if (count === knownCount) return;
-    const [explanation, page] = await Promise.all([
-      getJson(`${path}/why`),
-      columns && getJson(`${path}/elements`, { outcome: "failed", limit: MAX_ROWS_FETCHED }),
-    ]);
+    const { failures } = await getJson(`${path}/why`);
+    if (columns) await Promise.all(failures.slice(0, MAX_GROUPS_WITH_ROWS).map(addElements));
     knownCount = count;
-    groups = explanation.failures;
-    failedElements = page?.items.filter((element) => element.row) ?? [];
+    groups = failures;
+  }
+
+  async function addElements(group) {
+    if (group.outcome !== "failed") return;
+    const query = { outcome: "failed", cursor: parseInt(group.indices), limit: MAX_ROWS_FETCHED };
+    const { items } = await getJson(`${path}/elements`, query);
+    // The failures of one group are those that have its exit status.
+    group.elements = items.filter((element) => element.exit_status === group.exit_status);
   }
 
   async function rerun() {
@@ -36,9 +42,8 @@ export function arrayFailures(app, path) {
   }
 
   function rowsOf(group) {
-    if (group.outcome !== "failed") return null;
-    const elements = failedElements.filter((element) => element.exit_status === group.exit_status);
-    const shown = elements.slice(0, MAX_ROWS_OF_A_GROUP);
+    if (!group.elements) return null;
+    const shown = group.elements.slice(0, MAX_ROWS_OF_A_GROUP);
     const omitted = group.count - shown.length;
     return [
       shown.map(({ id, row }) => h("div", { key: id }, jobLink(id), ` ${formatRow(row)}`)),
@@ -47,14 +52,13 @@ export function arrayFailures(app, path) {
   }
 
   function failureTable(job) {
-    const describeExample = ({ index, row, error_lines, alike }) =>
+    const describeExample = ({ index, row, error_lines }) =>
       h(
         "div",
         { key: index },
         h("a", { href: jobUrl(elementId(job.id, index)) }, `[${index}]`),
         ` ${formatRow(row)} `,
         error_lines.length > 0 && h("code", {}, error_lines.at(-1)),
-        alike > 1 && h("span.faint", {}, ` and ${formatCount(alike - 1)} like it`),
       );
     const columns = [
       [
@@ -62,16 +66,16 @@ export function arrayFailures(app, path) {
         (group) => badge(group.outcome, `${formatCount(group.count)} ${group.outcome}`),
         "plain",
       ],
-      ["Cause", (group) => group.cause, "plain.wraps"],
+      ["Cause", (group) => group.cause, "plain.wraps.wide"],
       ["Indices", (group) => group.indices.replaceAll(",", ", "), "wraps"],
       ["Nodes", nodesOf, "wraps"],
-      failedElements.length > 0 && ["Rows", rowsOf, "wraps.wide"],
+      groups.some((group) => group.elements) && ["Rows", rowsOf, "wraps.wide"],
       ["Examples of errors", (group) => group.examples.map(describeExample), "wraps.rest"],
     ];
     return table(
       columns.filter(Boolean),
       groups,
-      (group) => `${group.outcome} ${group.indices.split(/[,-]/)[0]}`,
+      (group) => `${group.outcome} ${parseInt(group.indices)}`,
     );
   }
 

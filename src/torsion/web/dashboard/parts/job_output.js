@@ -6,7 +6,9 @@ import { Terminal, stretchesOf } from "./terminal.js";
 import { buttonGroup, card, remark, withInlineCode } from "./widgets.js";
 
 // How much of the end of a job's output is read.
-const TAIL_BYTES = 200_000;
+const TAIL_BYTES = 1_000_000;
+// A job may write faster than it can be read, so each refresh makes only so many more requests.
+const MAX_READS = 6;
 const STREAMS = [
   ["output", "Output"],
   ["error", "Error"],
@@ -16,14 +18,14 @@ const STREAMS = [
 export function jobOutput(app, path) {
   let tails; // By stream.
   let startCount;
-  let likeliestStream;
+  let streamAtEnd; // The stream to show once the job has ended, unless the user has chosen one.
 
   async function load({ job, joins_streams }, isCurrent) {
     // A job that has started again writes new files.
     if (job.starts !== startCount) {
       startCount = job.starts;
       tails = { output: newTail(), error: newTail() };
-      likeliestStream = undefined;
+      streamAtEnd = undefined;
     }
     if (job.user !== app.identity.user || !job.starts) return;
     const isComplete = job.state === "complete";
@@ -31,18 +33,21 @@ export function jobOutput(app, path) {
     const streams = isComplete && !joins_streams ? ["output", "error"] : [shownStream()];
     await Promise.all(streams.map((stream) => readMore(stream, isComplete, isCurrent)));
     if (!isCurrent()) return;
-    const opensOnFailure = job.outcome === "failed" && !likeliestStream;
-    const prefersError =
-      !tails.error.terminal.isEmpty && (opensOnFailure || tails.output.terminal.isEmpty);
-    likeliestStream = prefersError ? "error" : (likeliestStream ?? "output");
+    if (isComplete) streamAtEnd ??= mostTellingStream(job);
+  }
+
+  // The error tells more if the job failed or wrote nothing else, but no selection is taken away.
+  function mostTellingStream(job) {
+    if (tails.error.terminal.isEmpty || !getSelection().isCollapsed) return "output";
+    return job.outcome === "failed" || tails.output.terminal.isEmpty ? "error" : "output";
   }
 
   function shownStream() {
     const chosen = app.query.get("stream");
-    return Object.hasOwn(tails, chosen) ? chosen : (likeliestStream ?? "output");
+    return Object.hasOwn(tails, chosen) ? chosen : (streamAtEnd ?? "output");
   }
 
-  async function readMore(stream, jobIsComplete, isCurrent) {
+  async function readMore(stream, jobIsComplete, isCurrent, readsLeft = MAX_READS) {
     const tail = tails[stream];
     if (tail.isComplete) return;
     let response, chunk;
@@ -59,13 +64,15 @@ export function jobOutput(app, path) {
     const fileHasShrunk = fileSize > 0 && fileSize < tail.offset;
     if (isFarBehind || fileHasShrunk) {
       tails[stream] = newTail(Math.max(0, fileSize - TAIL_BYTES));
-      await readMore(stream, jobIsComplete, isCurrent);
+      if (readsLeft > 0) await readMore(stream, jobIsComplete, isCurrent, readsLeft - 1);
       return;
     }
     tail.terminal.write(tail.decoder.decode(chunk, { stream: true }));
     tail.error = "";
     tail.offset += chunk.byteLength;
     tail.isComplete = jobIsComplete && tail.offset >= fileSize;
+    if (tail.offset < fileSize && readsLeft > 0)
+      await readMore(stream, jobIsComplete, isCurrent, readsLeft - 1);
   }
 
   function view({ job, joins_streams }) {
@@ -75,7 +82,7 @@ export function jobOutput(app, path) {
     if (!job.starts) return card("Output", null, remark("The job has not run."));
     const stream = shownStream();
     const { terminal } = tails[stream];
-    const choose = (chosen) => app.setQuery({ stream: chosen }, { isTyped: true });
+    const choose = (chosen) => app.setQuery({ stream: chosen }, { replace: true });
     return card(
       "Output",
       !joins_streams && buttonGroup(STREAMS, stream, choose),

@@ -6,21 +6,24 @@ import { card, gauge, remark } from "./widgets.js";
 
 // The scale ends this far above the highest value, so that the limit's line stands free.
 const HEADROOM = 1.2;
+const MIN_CHARTED_S = 2;
 
 export function usageCard({ job, samples }) {
   if (!job.started_at) return card("Usage", null, remark("The job has not run."));
   const efficiency = job.walltime_s ? job.cpu_s / (job.slots * job.walltime_s) : 0;
   const cpuText = `${formatDuration(job.cpu_s)}, ${formatPercent(efficiency)} of its slots' time`;
-  const hasCharts = samples.length > 0 || job.state !== "complete";
+  const hasCharts = job.walltime_s >= MIN_CHARTED_S || job.state !== "complete";
   return card(
     "Usage",
     null,
     limitGauge("Walltime", job.walltime_s, job.walltime_limit_s, formatDuration),
     gauge("CPU", cpuText, efficiency),
-    limitGauge("Peak memory", job.peak_memory_bytes, job.memory_limit_bytes, formatBytes),
+    job.peak_memory_bytes
+      ? limitGauge("Peak memory", job.peak_memory_bytes, job.memory_limit_bytes, formatBytes)
+      : gauge("Peak memory", "not measured", 0),
     hasCharts && [
       usageChart("Cores in use", samples, "cores", job.slots, formatDecimal),
-      samples.length > 0 &&
+      samples.some((sample) => sample.memory_bytes) &&
         usageChart("Memory in use", samples, "memory_bytes", job.memory_limit_bytes, formatBytes),
     ],
     job.starts > 1 && remark(`This is the latest of ${counted(job.starts, "run")}.`),

@@ -14,7 +14,8 @@ const MAX_DRAWN_SLOTS = 64;
 
 export function stateLabel(node) {
   if (node.state !== "offline") return node.state;
-  return node.jobs ? "draining" : "drained";
+  const label = node.jobs ? "draining" : "drained";
+  return node.answering ? label : `${label}, down`;
 }
 
 export function nodeBadge(node) {
@@ -24,7 +25,7 @@ export function nodeBadge(node) {
 // Says when the last of a node's jobs must have ended. `lastEnd` is null if that is not known.
 export function describeLastEnd(jobCount, lastEnd) {
   const jobs = counted(jobCount, "job");
-  if (lastEnd === null) return `at no set time, as not all of its ${jobs} have a known end`;
+  if (lastEnd === null) return `at an unknown time (${jobs})`;
   return `by ${formatTime(lastEnd, "short")}, in ${formatDuration(lastEnd - now())} (${jobs})`;
 }
 
@@ -85,25 +86,31 @@ function slotMarks(node) {
 // Builds the form with which an operator drains these nodes, or returns them to service.
 export function drainForm(app, nodes) {
   const drained = nodes.filter((node) => node.state === "offline");
+  const others = nodes.filter((node) => node.state !== "offline");
   const namesOf = (some) => some.map((node) => node.name);
   const howMany = (some) => (nodes.length > 1 ? ` ${counted(some.length, "node")}` : "");
   const drain = (event) => {
     event.preventDefault();
     const form = event.target;
     app.runAction(async () => {
-      const body = { nodes: namesOf(nodes), note: form.elements.note.value.trim() };
+      const body = { nodes: namesOf(others), note: form.elements.note.value.trim() };
       await change("POST", "drain", { body });
       form.reset();
     });
   };
-  const undrain = () =>
+  const undrain = () => {
+    // One of the nodes may be out of service for a reason that the operator has overlooked.
+    const notes = [...new Set(drained.map((node) => node.note || "(no note)"))];
+    const question = ["These nodes have different notes. Return them all?", ...notes.slice(0, 10)];
+    if (notes.length > 1 && !confirm(question.join("\n"))) return;
     app.runAction(() => change("POST", "undrain", { body: { nodes: namesOf(drained) } }));
+  };
   return h(
     "form.tools",
     { onsubmit: drain },
-    drained.length < nodes.length && [
+    others.length > 0 && [
       h("input", { name: "note", placeholder: "Why", "aria-label": "Why", autocomplete: "off" }),
-      h("button", {}, `Drain${howMany(nodes)}`),
+      h("button", {}, `Drain${howMany(others)}`),
     ],
     drained.length > 0 &&
       h("button", { type: "button", onclick: undrain }, `Return${howMany(drained)} to service`),

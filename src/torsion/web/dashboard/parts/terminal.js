@@ -6,6 +6,7 @@
 const MAX_LINES = 5000;
 const MAX_CHARACTERS = 500_000;
 const MAX_LINE_LENGTH = 20_000;
+const MAX_COLUMN = 300; // How far to the right the cursor can be sent.
 // A control sequence, a window title or link, another escape, or a single character.
 const TOKEN =
   /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[^]/gu;
@@ -49,7 +50,10 @@ export class Terminal {
   #put(character) {
     if (this.#column === MAX_LINE_LENGTH) this.#startLine();
     const { characters, styles } = this.lines[this.#row];
-    this.#column = Math.min(this.#column, characters.length);
+    while (characters.length < this.#column) {
+      styles[characters.length] = "";
+      characters.push(" ");
+    }
     characters[this.#column] = character;
     styles[this.#column] = this.#style;
     this.#column += 1;
@@ -68,12 +72,13 @@ export class Terminal {
       this.#look = withGraphics(this.#look, numbers);
       const properties = Object.entries(this.#look).filter(([, value]) => value);
       this.#style = properties.map(([name, value]) => `${name}: ${value};`).join(" ");
-    } else if (command === "A") {
+    } else if (command === "A" || command === "F") {
       this.#row = Math.max(0, this.#row - count);
+      if (command === "F") this.#column = 0;
     } else if (command === "B") {
       this.#row = Math.min(this.lines.length - 1, this.#row + count);
     } else if (command === "G") {
-      this.#column = count - 1;
+      this.#column = Math.min(count, MAX_COLUMN) - 1;
     } else if (command === "K" && numbers[0] !== 1) {
       line.characters.splice(numbers[0] === 2 ? 0 : this.#column);
     }

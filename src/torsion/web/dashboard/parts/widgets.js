@@ -36,7 +36,7 @@ export function filterField(app, name, label, placeholder = label) {
     autocapitalize: "none",
     value: app.query.get(name),
     oninput: (event) =>
-      app.setQuery({ [name]: event.target.value, after: null }, { isTyped: true }),
+      app.setQuery({ [name]: event.target.value, after: null }, { replace: true }),
   });
 }
 
@@ -44,8 +44,13 @@ export function filterField(app, name, label, placeholder = label) {
 // first, up to the page that is shown. `next` is the next page's cursor, or null.
 export function pageButtons(app, next, ...text) {
   const cursors = app.query.getAll("after");
-  const button = (label, isEnabled, after) =>
-    h("button", { disabled: !isEnabled && "", onclick: () => app.setQuery({ after }) }, label);
+  const button = (label, isEnabled, after) => {
+    const onclick = (event) => {
+      app.setQuery({ after });
+      event.target.closest(".card").scrollIntoView();
+    };
+    return h("button", { disabled: !isEnabled && "", onclick }, label);
+  };
   return h(
     ".tools",
     { key: "pages" },
@@ -57,11 +62,13 @@ export function pageButtons(app, next, ...text) {
   );
 }
 
-// Builds a table. Each column is a heading, a function that gives an item's cell, and optionally a
-// class for its cells. `keyOf` tells which item a row stands for.
+// Builds a table. `keyOf` tells which item a row stands for. Each column is a heading, a function
+// that gives an item's cell, and optionally some of these classes, joined by dots:
 //
-// On a narrow screen each row becomes a paragraph, in which a cell is labelled with its heading
-// unless it has the class "plain".
+// - "number" is aligned to the right, and "name" is cut short.
+// - "wraps" may take several lines, and is broader with "wide".
+// - "rest" takes all the width that is left.
+// - "plain" has no label on a narrow screen, where each row becomes a paragraph.
 export function table(columns, items, keyOf = () => "") {
   const cell = (tag, classes, attributes, content) =>
     h(classes ? `${tag}.${classes}` : tag, attributes, content);
@@ -112,7 +119,7 @@ export function tile(name, figure, detail, href) {
 
 // Builds a list of the findings of `torsion doctor`, with one item for all that have one cause.
 // `showSubject` builds what a finding is about.
-export function findingList(findings, showSubject) {
+export function findingList(findings, showSubject, isHealthy) {
   const groups = [...Map.groupBy(findings, (finding) => finding.cause).values()];
   const items = groups.slice(0, MAX_FINDINGS).map((group) => {
     const [{ serious, subject, cause, remedy }] = group;
@@ -128,7 +135,7 @@ export function findingList(findings, showSubject) {
       ),
     );
   });
-  if (!findings.some((finding) => finding.serious)) {
+  if (isHealthy) {
     items.unshift(h("li.healthy", {}, "No problems."));
   }
   const omitted = groups.slice(MAX_FINDINGS).flat().length;
