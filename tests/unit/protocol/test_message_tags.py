@@ -16,14 +16,14 @@ TAGS = {
     """,
     replies: """
         connected descriptions done enrolled jobpage lines problem retry submitted tokens
-        unfiltered verdicts waited
+        slotseconds unfiltered verdicts waited
     """,
     requests: """
         alter await backup checkpoint configure delete describe explain follow hold import
         inquire inspect listjobs listtokens makeapitoken maketoken manage move options pickup
         prioritise reach read release rerun reserve retirestandby revokeapitoken revoketoken
         runnow search send signal submit submitmany survey swap sweeping terminate trace
-        unreserve wait
+        capacity maparray totals unreserve wait
     """,
 }
 
