@@ -131,10 +131,11 @@ def test_a_state_directory_that_an_earlier_release_stored_opens_whole(stored):
         assert [line for line in stored_outputs[command] if line not in lines] == [], command
 
     # The first report comes from the totals that the migration has made, and the second from jobs.
-    usage = ("torsion", "usage", "--since", "all", "--by", "user,queue", "--json")
+    usage = ("torsion", "usage", "--since", "all", "--by", "queue", "--json")
     reports = [json.loads(head.root.ok(*usage, *words)) for words in ((), ("--name", "*"))]
+    for row in (*reports[0], *reports[1]):
+        del row["capacity_core_hours"], row["utilisation"]  # These change as time passes.
     assert reports[0] == reports[1] and sum(row["jobs"] for row in reports[0]) >= 3
-    assert reports[0][0]["utilisation"] is None, "0.1.0 did not record the capacity"
 
     head.root.ok("releaseres", "upkeep")
     alice.ok("qrls", "2", "3", "5")

@@ -12,6 +12,7 @@ from tests.support.bench import GB
 from tests.support.shell import HOST
 from torsion import PbsError
 from torsion.model.run import Usage
+from torsion.server.capacity_history import CapacityHistory
 from torsion.server.queries import list_totals
 
 HOUR = 3600
@@ -78,6 +79,16 @@ def test_the_totals_follow_a_job_that_is_moved_or_purged(site):
     assert [(row.queue, row.core_hours) for row in report(site, ["queue"])] == [("other", 1)]
     site.ok("qdel", "-p", "0[]")
     assert report(site, ["queue"]) == []
+
+
+def test_a_time_before_the_capacity_was_recorded_has_no_utilisation(site, monkeypatch):
+    run_for(site, site.qsub("work"), hours=1)
+    site.wait(HOUR)
+    upgraded_at = site.now
+    monkeypatch.setattr(CapacityHistory, "known_since", upgraded_at)
+    run_for(site, site.qsub("work"), hours=1)
+    assert site.call("usage").total.utilisation is None
+    assert site.call("usage", since=upgraded_at).total.utilisation == 1 / 4
 
 
 def test_a_wrong_key_or_queue_is_refused(site):
