@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast, get_args
 from msgspec import json
 from msgspec.structs import replace
 
-from torsion.client import history_rows, job_names, node_drains, resource_use, usage_report
+from torsion.client import history_rows, job_names, node_drains, resource_use
 from torsion.client.api_arguments import (
     Stream,
     as_list,
@@ -309,23 +309,23 @@ class Client:
         With `fold`, the elements of a huge array that were deleted while they waited come as one
         `Job`, after the array's other elements. It has the array's id, and `elements` counts them.
         """
+        outcomes: list[Outcome] = []
+        if failed:
+            outcomes.append("failed")
+        if deleted:
+            outcomes.append("deleted")
         list_all = partial(self._list_jobs, history=True, elements=True, ended_after=1.0)
-        list_ended = partial(
+        list_matches = partial(
             list_all,
             users=as_list(users),
             groups=as_list(groups),
             accounts=as_list(accounts),
             nodes=as_list(nodes),
             name=name,
+            outcomes=outcomes,
             ended_after=max(1.0, since),
             ended_before=float(until),
         )
-        outcomes: list[Outcome] = []
-        if failed:
-            outcomes.append("failed")
-        if deleted:
-            outcomes.append("deleted")
-        list_matches = partial(list_ended, outcomes=outcomes)
         if with_reruns:
             places = [(member, (number_in(member), first[1])) for member in self._family(job_id)]
             jobs = history_rows.latest_matches(
@@ -357,6 +357,9 @@ class Client:
         It is far quicker if both times are whole quarters of an hour, and neither `name` nor
         `nodes` is given. Months are those of `time_zone`, or else of the local zone.
         """
+        # This import is late because it would slow the start of every program that uses the API.
+        from torsion.client import usage_report
+
         keys = checked(by, get_args(UsageKey))
         user_names = [user.partition("@")[0] for user in as_list(users)]
         queues = [queue.partition("@")[0]] if queue else []

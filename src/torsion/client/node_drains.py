@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from torsion.pbs import attribute_types, errors
+from torsion.pbs import errors
 from torsion.protocol.api_types import Node
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ _NODES_PER_REQUEST = 250
 
 def drain_requests(nodes: Iterable[Node], reason: str) -> list["ManageDict"]:
     """Raises PbsError if a note would be too long, before any node has been changed."""
+    # This import is late because it would slow the start of every program that uses the API.
+    from torsion.pbs import attribute_types
+
     notes = {node.name: _note_for_drain(node, reason) for node in nodes}
     try:
         for note in set(notes.values()):

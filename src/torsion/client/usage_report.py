@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, tzinfo
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import json
 
@@ -34,7 +34,11 @@ def make_report(
     zone: tzinfo | None,
 ) -> UsageReport:
     """Returns rows in order of month, and within a month with the most core-hours first."""
-    whole = ask({"type": "capacity", "since": since, "until": until})
+
+    def capacity(start: float, end: float) -> Any:
+        return ask({"type": "capacity", "since": start, "until": end})
+
+    whole = capacity(since, until)
     spans = [_Span(None, since, until)]
     if "month" in by:
         spans = list(_months(since, until, whole["since"], whole["until"], zone))
@@ -42,7 +46,7 @@ def make_report(
     rows = []
     total = Totals()
     for span in spans:
-        capacity_s = ask({"type": "capacity", "since": span.since, "until": span.until})["slot_s"]
+        capacity_s = (capacity(span.since, span.until) if span.month else whole)["slot_s"]
         by_names: dict[tuple[str, ...], Totals] = defaultdict(Totals)
         if not keys:
             by_names[()] = Totals()  # A month without jobs still gets its row.

@@ -85,6 +85,12 @@ class JobArray(Struct, array_like=True):
         """How many elements have failed without having been deleted."""
         return len(self.failed) - len(self.killed)
 
+    @property
+    def deleted_count(self) -> int:
+        """How many elements have ended without succeeding or failing."""
+        ended = len(self.every) - len(self.waiting) - self.running
+        return ended - self.succeeded - self.failure_count
+
     def index(self, position: int) -> int:
         return self.first + position * self.step
 
@@ -250,6 +256,19 @@ class JobArray(Struct, array_like=True):
         """Returns the letters of an element's holds."""
         position = self.position(index)
         return "".join(kind for kind in "sou" if position in self.holds.get(kind, ()))
+
+    def holds_on_waiting(self, positions: Ranges) -> str:
+        """Returns the letters of the holds that any waiting element among these has."""
+        kinds = [kind for kind in "sou" if kind in self.holds]
+        if not kinds:
+            return ""
+        waiting = self.waiting_among(positions)
+        return "".join(kind for kind in kinds if waiting.overlaps(self.holds[kind]))
+
+    def ready_within_limit(self) -> int:
+        """Returns how many of the ready elements the limit would let start."""
+        ready = len(self.ready())
+        return ready if self.limit is None else min(ready, max(0, self.limit - self.running))
 
     def at_limit(self) -> bool:
         return self.limit is not None and self.running >= self.limit

@@ -43,8 +43,13 @@ def owns(caller: Caller, job: Job) -> bool:
     return caller.user == job.request_group.user and not caller.barred
 
 
+def may_see_all(server: Server, caller: Caller) -> bool:
+    """Whether the caller may see other users' jobs."""
+    return server.query_other_jobs or caller.operator
+
+
 def may_see(server: Server, caller: Caller, job: Job) -> bool:
-    return server.query_other_jobs or may_change(caller, job)
+    return may_see_all(server, caller) or owns(caller, job)
 
 
 def may_change(caller: Caller, job: Job) -> bool:

@@ -114,7 +114,7 @@ def _erase_purged_jobs(query: Query) -> Iterator[Statement]:
 
 def _list_unsuccessful_elements(query: Query) -> Iterator[Statement]:
     """Makes each array list its failed and its deleted elements, which format 3 only counted."""
-    for job in _readable_jobs(query):
+    for job in _readable_jobs(query, "is_array"):
         array = job.array
         if array is None or array.failure is None:
             continue
@@ -140,16 +140,15 @@ def add_up_totals(query: Query) -> Iterator[Statement]:
     """Fills the table `totals` afresh from the records of jobs and runs."""
     insert = f"INSERT INTO totals VALUES ({placeholders(len(COLUMNS['totals']))})"
     yield "DELETE FROM totals", ()
-    for job in _readable_jobs(query):
-        if job.outcome or job.array:
-            for period, totals in totals_from_records(job, _runs_of(query, job)).items():
-                yield insert, totals_row(job, period, totals)
+    for job in _readable_jobs(query, "(is_array OR state = 'C')"):
+        for period, totals in totals_from_records(job, _runs_of(query, job)).items():
+            yield insert, totals_row(job, period, totals)
 
 
-def _readable_jobs(query: Query) -> Iterator[Job]:
-    """Yields the jobs. The server reports a damaged record later, when it reads that record."""
+def _readable_jobs(query: Query, condition: str) -> Iterator[Job]:
+    """Yields the jobs that meet an SQL condition. The server reports a damaged one later."""
     select = (
-        f"SELECT number, record FROM jobs WHERE {IS_REMEMBERED} AND number > ?"
+        f"SELECT number, record FROM jobs WHERE {IS_REMEMBERED} AND {condition} AND number > ?"
         f" ORDER BY number LIMIT {_PAGE_ROWS}"
     )
     last_number = -1

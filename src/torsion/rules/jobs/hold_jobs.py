@@ -147,7 +147,7 @@ def _still_held_warning(cluster: Cluster, caller: Caller, target: SelectedJob) -
     job = target.job
     job_id = cluster.job_id(job, target.element)
     is_dependent = element_dependencies.is_dependent(job, target.element)
-    holds = _remaining_holds(target)
+    holds = job.array.holds_on_waiting(target.positions) if job.array else job.holds
     if not holds:
         return f"{job_id} still waits for its dependencies" if is_dependent else None
     if job.set_aside:
@@ -161,18 +161,6 @@ def _still_held_warning(cluster: Cluster, caller: Caller, target: SelectedJob) -
     elif "o" in holds and not caller.operator:
         warning += ", which only an operator may do"
     return f"{warning}; it also waits for its dependencies" if is_dependent else warning
-
-
-def _remaining_holds(target: SelectedJob) -> str:
-    """Returns the letters of the job's holds, or of those on any selected element that waits."""
-    array = target.job.array
-    if array is None:
-        return target.job.holds
-    kinds = [kind for kind in HOLD_KINDS if kind in array.holds]
-    if not kinds:
-        return ""
-    waiting = array.waiting_among(target.positions)
-    return "".join(kind for kind in kinds if waiting.overlaps(array.holds[kind]))
 
 
 def _release_kinds(cluster: Cluster, caller: Caller, target: SelectedJob, kinds: str) -> None:

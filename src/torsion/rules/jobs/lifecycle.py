@@ -254,7 +254,7 @@ def _array_outcome(cluster: Cluster, array: JobArray) -> Outcome:
     element, status = array.failure
     total = len(array.every)
     failed = array.failure_count
-    deleted = total - array.succeeded - failed
+    deleted = array.deleted_count
     of_all = f"of {counted(total, 'element')}"
     were_deleted = "was deleted" if deleted == 1 else "were deleted"
     if failed and deleted:

@@ -19,8 +19,7 @@ def queued_count(job: Job) -> int:
         return int(job.state is JobState.QUEUED)
     if job.dependent or job.state is JobState.WAITING:
         return 0
-    ready = len(array.ready())
-    return ready if array.limit is None else min(ready, max(0, array.limit - array.running))
+    return array.ready_within_limit()
 
 
 class JobCounts:

@@ -15,6 +15,7 @@ from torsion.protocol import api_types
 from torsion.protocol.api_types import Finding
 from torsion.protocol.replies import Lines
 from torsion.protocol.requests import GetClusterInfo
+from torsion.rules import permissions
 from torsion.rules.admin import api_tokens
 from torsion.rules.events import Caller
 from torsion.rules.explain import (
@@ -99,7 +100,7 @@ class ClusterInfo:
 
     def _counts_in_steps(self, caller: Caller) -> Generator[None, None, Lines]:
         engine = self._pipeline.engine
-        only_own = not (engine.cluster.server.query_other_jobs or caller.operator)
+        only_own = not permissions.may_see_all(engine.cluster.server, caller)
         if only_own:
             by_letter = yield from job_counts.count_states_of(engine, caller.user)
         else:

@@ -57,7 +57,7 @@ def node_details(engine: Engine, caller: Caller, node: LiveNode) -> NodeDetails:
         retried=[
             RetriedAttempt(attempt.job_id, attempt.at, attempt.exit_status)
             for attempt in node.retried
-            if cluster.server.query_other_jobs or caller.operator or attempt.user == caller.user
+            if permissions.may_see_all(cluster.server, caller) or attempt.user == caller.user
         ],
     )
 

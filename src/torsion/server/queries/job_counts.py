@@ -75,9 +75,7 @@ def states_of_elements(cluster: Cluster, job: Job) -> dict[str, int]:
     """Returns how many of an array's elements have each state letter."""
     array = job.array
     assert array is not None
-    ready = 0 if job.dependent else len(array.ready())
-    if array.limit:
-        ready = min(ready, max(0, array.limit - array.running))
+    ready = 0 if job.dependent else array.ready_within_limit()
     ready_state = "W" if job.state is JobState.WAITING else "Q"
     # The array's record counts these as running, so they are looked up in memory.
     suspended = min(array.running, len(cluster.runs.suspended.of(job.number)))

@@ -21,7 +21,7 @@ class JobFilter:
         self._queue = queue
         self._users = {user.partition("@")[0] for user in request.users}
         # Most listings ask for everything, and these two flags let them skip the tests.
-        may_see_all = cluster.server.query_other_jobs or caller.operator
+        may_see_all = permissions.may_see_all(cluster.server, caller)
         job_criteria = (request.users, request.groups, request.accounts, request.executing, queue)
         self.matches_all_jobs = may_see_all and not any(job_criteria)
         view_criteria = (

@@ -90,20 +90,16 @@ def _holds(view: JobView) -> str:
     array = view.job.array
     if array is None or view.element is not None:
         return holds_of(view)
-    held_kinds = (kind for kind in "sou" if kind in array.holds)
-    return "".join(kind for kind in held_kinds if array.waiting.overlaps(array.holds[kind]))
+    return array.holds_on_waiting(array.every)
 
 
 def element_counts(array: JobArray) -> api_types.Elements:
-    total = len(array.every)
-    waiting = len(array.waiting)
-    failed = array.failure_count
     return api_types.Elements(
-        total=total,
-        waiting=waiting,
+        total=len(array.every),
+        waiting=len(array.waiting),
         running=array.running,
         succeeded=array.succeeded,
-        failed=failed,
-        deleted=total - waiting - array.running - array.succeeded - failed,
+        failed=array.failure_count,
+        deleted=array.deleted_count,
         skipped=len(array.skipped),
     )

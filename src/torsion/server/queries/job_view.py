@@ -6,7 +6,6 @@ from msgspec.structs import replace
 from torsion.model.job import Job, JobState, Outcome
 from torsion.model.job_array import DELETED_WHILE_WAITING
 from torsion.model.outcome_kind import OutcomeKind, kind_of, kind_of_array
-from torsion.model.ranges import Ranges
 from torsion.model.resource_request import RequestGroup, RetryState
 from torsion.model.run import Run, RunPhase
 from torsion.rules.explain import pending_reason
@@ -121,9 +120,7 @@ def holds_of(view: JobView) -> str:
         return array.holds_on(view.element)
     if array.ready():
         return ""
-    return "".join(
-        kind for kind in "sou" if array.waiting.overlaps(array.holds.get(kind, Ranges()))
-    )
+    return array.holds_on_waiting(array.every)
 
 
 def hold_types(view: JobView) -> str:

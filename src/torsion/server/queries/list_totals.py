@@ -5,6 +5,7 @@ from msgspec import json
 from torsion.model.clock import period_of
 from torsion.protocol.replies import Capacity, Lines
 from torsion.protocol.requests import GetCapacity, ListTotals
+from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.server.capacity_history import CapacityHistory
 from torsion.server.commit.engine import Engine
@@ -18,7 +19,7 @@ def list_totals(engine: Engine, caller: Caller, request: ListTotals) -> Lines:
     first = (request.since, request.from_number)
     with engine.store.one_moment():
         sums, next_key = engine.store.totals_from(first, request.until, _PAGE_ROWS)
-    may_see_all = engine.cluster.server.query_other_jobs or caller.operator
+    may_see_all = permissions.may_see_all(engine.cluster.server, caller)
     lines = [
         json.encode((credentials, totals)).decode()
         for credentials, totals in sums.items()

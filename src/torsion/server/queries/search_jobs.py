@@ -10,7 +10,7 @@ or a node. In a search of elements, an array gives one of three things:
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import json
 from msgspec.structs import replace
@@ -18,9 +18,11 @@ from msgspec.structs import replace
 from torsion.model.clock import PERIOD_S, period_of
 from torsion.model.job import Job
 from torsion.model.job_array import JobArray
+from torsion.model.outcome_kind import OutcomeKind
 from torsion.model.ranges import Ranges
 from torsion.protocol.replies import Lines
 from torsion.protocol.requests import ListJobs, SearchJobs
+from torsion.rules import permissions
 from torsion.rules.events import Caller
 from torsion.server.commit.engine import Engine
 from torsion.server.queries import job_view
@@ -88,6 +90,8 @@ class _Search:
         self._as_id = _JOB_ID.fullmatch(request.text)
         self._as_element_name = _ELEMENT_NAME.fullmatch(request.text) if request.elements else None
         self._as_node = request.text if request.text in engine.cluster.nodes else ""
+        self._job_filter = self._filter_with(request.node)
+        self._filter_on_text_node = self._filter_with(self._as_node)
 
     def steps(self) -> Iterator[_Step]:
         request, store = self._request, self._engine.store
@@ -132,7 +136,7 @@ class _Search:
 
     def _store_criteria(self) -> SearchFilter:
         request, caller = self._request, self._caller
-        may_see_all = self._engine.cluster.server.query_other_jobs or caller.operator
+        may_see_all = permissions.may_see_all(self._engine.cluster.server, caller)
         return SearchFilter(
             name_part=self._as_element_name["array"] if self._as_element_name else request.text,
             user_or_account=request.text,
@@ -166,12 +170,11 @@ class _Search:
             return
         has_text = is_found_by_id or self._has_text(listed)
         index = self._index_in_text(listed, is_found_by_id=is_found_by_id, has_text=has_text)
-        node = request.node
+        job_filter = self._job_filter
         if not has_text and index is None:
-            if not self._as_node or node not in ("", self._as_node):
+            if not self._as_node or request.node not in ("", self._as_node):
                 return
-            node = self._as_node
-        job_filter = self._filter(node)
+            job_filter = self._filter_on_text_node
         if job_filter.matches_job(job):
             yield from self._matching_steps(listed, job_filter, index, from_index)
 
@@ -220,7 +223,7 @@ class _Search:
             return int(digits)
         return None
 
-    def _filter(self, node: str) -> JobFilter:
+    def _filter_with(self, node: str) -> JobFilter:
         request = self._request
         as_listing = ListJobs(
             users=[request.user] if request.user else [],
@@ -239,9 +242,10 @@ class _Search:
             return sum(counts.get(letter, 0) for letter in set(request.states))
         if request.states and "C" not in request.states:
             return 0
-        kinds = set(request.outcomes or ("succeeded", "failed", "deleted"))
+        kinds = set(request.outcomes or get_args(OutcomeKind))
         if not request.ended_after:
-            return sum(getattr(element_counts(array), kind) for kind in kinds)
+            elements = element_counts(array)
+            return sum(getattr(elements, kind) for kind in kinds)
         if request.ended_after % PERIOD_S:
             return None
         by_period = self._engine.store.totals_by_period(job.number)

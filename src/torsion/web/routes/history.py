@@ -72,6 +72,7 @@ def list_history(
     return HistoryPage(found[:limit], f"{number_in(next_id)}-{index_in(next_id) or 0}")
 
 
+_DEFAULT_KEYS: list[UsageKey] = ["user"]
 Keys = Annotated[list[UsageKey] | None, QueryParameter()]
 TimeZone = Annotated[
     str, QueryParameter(max_length=64, description="The zone of the months, such as Asia/Tokyo")
@@ -87,7 +88,7 @@ def get_usage(
     time_zone: TimeZone = "",
 ) -> UsageReport:
     """Adds up the jobs and elements that have ended, as `torsion usage` does. `by` may repeat."""
-    return client.usage(by or ["user"], since=since, until=until, time_zone=_zone(time_zone))
+    return client.usage(by or _DEFAULT_KEYS, since=since, until=until, time_zone=_zone(time_zone))
 
 
 @get("/usage.csv", media_type="text/csv", **BLOCKING)
@@ -99,7 +100,7 @@ def export_usage(
     time_zone: TimeZone = "",
 ) -> str:
     """Returns the same rows as CSV, as `torsion usage --csv` prints them."""
-    keys = by or ["user"]
+    keys = by or _DEFAULT_KEYS
     report = client.usage(keys, since=since, until=until, time_zone=_zone(time_zone))
     text = StringIO()
     spreadsheet.write_csv(text, (*keys, *spreadsheet.USAGE_FIGURES), map(asdict, report.rows))

@@ -8,6 +8,7 @@ import {
   JOBS_PER_PAGE,
   describeElements,
   elementFilters,
+  elementsLabel,
   jobTable,
   stateButtons,
 } from "./job_table.js";
@@ -16,7 +17,6 @@ import { card, filterField, legendEntry, pageButtons, remark } from "./widgets.j
 
 // A cell that stands for several elements has the colour of the first of these that it contains.
 const CELL_STATES = ["failed", "running", "waiting", "deleted", "succeeded"];
-const CELL_LABELS = { waiting: "yet to run" };
 const CELL_COLOURS = { waiting: "free" };
 
 // `path` is the array's path in the REST API.
@@ -65,7 +65,7 @@ function mapCard(job, cells) {
   const legend = CELL_STATES.map((state) =>
     legendEntry(
       CELL_COLOURS[state] ?? state,
-      CELL_LABELS[state] ?? state,
+      elementsLabel(state),
       h("strong", {}, formatCount(job.elements[state])),
     ),
   );
@@ -93,7 +93,7 @@ function mapCell(job, { first, last, elements }) {
     key: first,
     href: isSingle ? jobUrl(elementId(job.id, first)) : jobUrl(job.id, listQuery),
     title: isSingle
-      ? `[${first}] ${CELL_LABELS[state] ?? state}`
+      ? `[${first}] ${elementsLabel(state)}`
       : `[${first}-${last}] ${describeElements(elements)}`,
     // The Tab key passes over these many links. The list of elements has them too.
     tabindex: -1,

@@ -87,11 +87,13 @@ export function stateBadge(job) {
   return badge(job.outcome ?? job.state);
 }
 
+// Names one of an array's counts. Its `waiting` includes the states queued and held.
+export const elementsLabel = (state) => (state === "waiting" ? "yet to run" : state);
+
 // Says how many of an array's elements are in each state.
 export function describeElements(elements) {
-  const labels = { waiting: "yet to run" };
   const parts = ["running", "waiting", ...OUTCOMES]
     .filter((state) => elements[state])
-    .map((state) => `${formatCount(elements[state])} ${labels[state] ?? state}`);
+    .map((state) => `${formatCount(elements[state])} ${elementsLabel(state)}`);
   return parts.join(", ");
 }
